@@ -1,0 +1,3 @@
+from gradhooks.cli import main
+
+main()

@@ -1,0 +1,51 @@
+"""The errors that gradhooks raises. docs/errors.md explains each."""
+
+from collections.abc import Iterable
+
+
+class GradhooksError(RuntimeError):
+    """Base of every gradhooks error. The command line prints these without a traceback."""
+
+
+class ConfigError(GradhooksError, ValueError):
+    """A config, a saved plan or a plugin is not valid."""
+
+
+class UnsupportedError(GradhooksError):
+    """A combination of features that cannot give right results."""
+
+
+class HookError(GradhooksError):
+    """A user's hook raised, or was given or returned something unusable."""
+
+
+class MismatchError(GradhooksError):
+    """Ranks differ in their models, configs or calls."""
+
+
+class BackwardError(GradhooksError):
+    """Backward raised on another rank. The ranks are still in step, so the loop may go on."""
+
+
+class DriftError(GradhooksError):
+    """The replicas' weights differ, or are about to."""
+
+
+class UnevenInputsError(GradhooksError):
+    """A rank left the training loop while its peers were still in it."""
+
+
+class RankLostError(GradhooksError):
+    """A rank crashed or was killed."""
+
+
+class StallError(GradhooksError):
+    """A rank stayed away for longer than `watchdog.abort_after`."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 1', 'ranks 0, 2', or the first eight and a count of the rest."""
+    ordered = sorted(ranks)
+    listed = ", ".join(map(str, ordered[:8]))
+    rest = f" and {len(ordered) - 8} more" if len(ordered) > 8 else ""
+    return f"rank{'s' if len(ordered) != 1 else ''} {listed}{rest}"

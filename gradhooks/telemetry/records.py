@@ -1,0 +1,90 @@
+"""The records that a reducer emits, one JSON object to a line of `rank-N.jsonl`."""
+
+from typing import Any, Literal, TypedDict
+
+
+class ModelRecord(TypedDict):
+    """A wrapper joined the job, or changed its config."""
+
+    kind: Literal["model"]
+    model: int  # the wrapper's number, the same on all ranks
+    name: str  # the wrapped module's class
+    device: str
+    transport: str  # what carries the buckets: gloo, nccl, shared_memory or shared_memory+gloo
+    config: dict[str, Any]
+
+
+class PlannedBucket(TypedDict):
+    bytes: int
+    parameters: list[str]
+    split: str | None  # "tied": an embedding's dense part; "rows": an embedding sent as rows alone
+
+
+class PlanRecord(TypedDict):
+    """The buckets from `step` on, in launch order."""
+
+    kind: Literal["plan"]
+    model: int
+    plan: int
+    step: int
+    strategy: str
+    reason: str
+    buckets: list[PlannedBucket]
+
+
+class ParameterTiming(TypedDict):
+    name: str
+    bytes: int
+    dtype: str
+    ready: float | None  # ms after backward began; None if no gradient came
+    dense_ready: float | None  # a tied embedding that could be split: when its dense part was ready
+    row_bytes: int | None  # an embedding that could be split: the size of the rows that this rank touched
+
+
+class ProfileRecord(TypedDict):
+    """When each gradient is ready on this rank: medians of a few steps, in order of readiness."""
+
+    kind: Literal["profile"]
+    model: int
+    step: int
+    backward_ms: float
+    parameters: list[ParameterTiming]
+
+
+class BucketTiming(TypedDict):
+    index: int  # into the plan's buckets
+    bytes: int  # before any codec
+    ready: float  # its last gradient had come
+    launched: float  # handed to the side stream or thread
+    started: float  # its turn came there
+    finished: float
+    last: str  # the parameter that came last
+
+
+class StepRecord(TypedDict):
+    """One synchronised backward. Times are ms after `time`, on the device's clock under CUDA."""
+
+    kind: Literal["step"]
+    model: int
+    step: int  # from 0, the same on all ranks
+    plan: int
+    time: float  # this host's Unix time when the wrapper's previous step ended; step 0: at its forward
+    forward_start: float  # of the first forward since then; equal to backward_start if none was seen
+    forward_wait: float  # ms that forwards then spent waiting for peers, to broadcast buffers
+    forward_end: float  # of the last forward
+    backward_start: float
+    backward_end: float  # autograd's own work is done, and the wait begins
+    end: float  # the step's length: backward returns
+    exposed_ms: float  # end - backward_end
+    extra_bytes: int  # sent after the buckets: embedding rows, sparse and late gradients
+    buckets: list[BucketTiming]
+
+
+class EventRecord(TypedDict):
+    """A warning or a fault, in the words that the user saw."""
+
+    kind: Literal["event"]
+    time: float
+    level: Literal["warning", "error"]
+    message: str
+    ranks: list[int]  # the ranks at fault, if known

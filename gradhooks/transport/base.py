@@ -1,0 +1,37 @@
+"""The collectives that a codec or the reducer may call."""
+
+from abc import ABC, abstractmethod
+
+import torch
+
+
+class Transport(ABC):
+    """Collectives among the ranks of one job, on contiguous tensors.
+
+    Calls read as if they blocked. On CPU they do, on a side thread; on CUDA they are queued on the
+    current stream, which is the side stream. Every rank must make the same calls in the same order.
+    """
+
+    name: str
+    rank: int
+    world: int
+
+    def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """A flat tensor in the memory that this transport reduces fastest."""
+        return torch.empty(numel, dtype=dtype, device=device)
+
+    @abstractmethod
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        """Sum over ranks in place. Every rank gets the same bits."""
+
+    @abstractmethod
+    def all_gather(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
+        """Fill `out`, which is `world` times as large, with each rank's `tensor` in rank order."""
+
+    @abstractmethod
+    def all_to_all(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
+        """Send the r-th of `world` equal parts of `tensor` to rank r; `out` gets one part from each."""
+
+    @abstractmethod
+    def broadcast(self, tensor: torch.Tensor, root: int) -> None:
+        """Overwrite `tensor` with rank `root`'s."""

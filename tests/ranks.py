@@ -1,0 +1,134 @@
+"""Real ranks for tests, forked from a server that has imported torch once."""
+
+import atexit
+import multiprocessing
+import os
+import pickle
+import signal
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.optim", "pytest"])
+
+
+@dataclass
+class Outcome:
+    """How one rank ended a call: with a value, an exception, or by dying."""
+
+    value: object = None
+    error: str | None = None  # "TypeName: message"
+    traceback: str = ""
+    exit_code: int | None = None
+    output: str = ""
+
+
+def _serve(pipe, rank, world, folder, env, once):
+    log = os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
+    os.environ.update({key: value.format(rank=rank) for key, value in env.items()})
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    if "TEST_GPU" in env:
+        torch.cuda.set_device(int(os.environ["TEST_GPU"]))
+    # Rank 0 holds the store, as it does without torchrun. The port is the kernel's choice.
+    if rank == 0:
+        store = dist.TCPStore("127.0.0.1", 0, world, is_master=True, wait_for_workers=False)
+        pipe.send(store.port)
+    else:
+        store = dist.TCPStore("127.0.0.1", pipe.recv(), world)
+    dist.init_process_group(env.get("TEST_BACKEND", "gloo"), store=store, rank=rank, world_size=world)
+    while True:
+        try:
+            function, args, kwargs = pipe.recv()
+            outcome = Outcome(function(rank, world, *args, **kwargs))
+        except EOFError:
+            return
+        except BaseException as error:
+            outcome = Outcome(error=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())
+        # By value: the default pickler would share tensors' memory with a process that may be gone.
+        pipe.send_bytes(pickle.dumps(outcome))
+        if once:
+            atexit._run_exitfuncs()
+            return
+
+
+class Ranks:
+    """`world` processes in one process group, which call `function(rank, world, *args)` on request."""
+
+    def __init__(self, world, env=None, once=False):
+        self.folder = tempfile.TemporaryDirectory(prefix="ranks")
+        self.pipes, self.processes, self.healthy = [], [], True
+        for rank in range(world):
+            ours, theirs = CONTEXT.Pipe()
+            args = (theirs, rank, world, self.folder.name, env or {}, once)
+            self.processes.append(CONTEXT.Process(target=_serve, args=args))
+            self.processes[-1].start()
+            self.pipes.append(ours)
+            theirs.close()
+        port = self.pipes[0].recv()
+        for pipe in self.pipes[1:]:
+            pipe.send(port)
+
+    def outcomes(self, function, *args, timeout=120, ignore=(), **kwargs):
+        """Each rank's `Outcome`. Ranks in `ignore` are not waited for."""
+        self.healthy = False
+        for pipe in self.pipes:
+            pipe.send((function, args, kwargs))
+        results = [Outcome() for _ in self.pipes]
+        waiting = {pipe: rank for rank, pipe in enumerate(self.pipes) if rank not in ignore}
+        deadline = time.monotonic() + timeout
+        while waiting:
+            ready = wait(list(waiting), deadline - time.monotonic())
+            if not ready:
+                seen = "\n".join(r.traceback + self._output(rank) for rank, r in enumerate(results))
+                raise TimeoutError(f"ranks {sorted(waiting.values())} hung\n{seen}")
+            for pipe in ready:
+                rank = waiting.pop(pipe)
+                try:
+                    results[rank] = pipe.recv()
+                except (EOFError, ConnectionError):
+                    self.processes[rank].join()
+                    results[rank] = Outcome(error="died", exit_code=self.processes[rank].exitcode)
+                if results[rank].error and self.fail_fast:
+                    deadline = min(deadline, time.monotonic() + 5)
+        for rank, result in enumerate(results):
+            result.output = self._output(rank)
+        self.healthy = not ignore and not any(result.error for result in results)
+        return results
+
+    fail_fast = False
+
+    def run(self, function, *args, **kwargs):
+        """Each rank's return value. Fails if any rank raises."""
+        self.fail_fast = True
+        results = self.outcomes(function, *args, **kwargs)
+        failed = [f"rank {n}: {r.traceback or r.exit_code}\n{r.output}" for n, r in enumerate(results) if r.error]
+        assert not failed, "\n".join(failed)
+        return [result.value for result in results]
+
+    def _output(self, rank):
+        with open(f"{self.folder.name}/{rank}.log", "r+", errors="replace") as log:
+            text = log.read()
+            log.truncate(0)
+        return text
+
+    def close(self):
+        for process in self.processes:
+            if process.is_alive():
+                os.kill(process.pid, signal.SIGKILL)
+            process.join()
+        self.folder.cleanup()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
