@@ -1,6 +1,8 @@
 """The `gradhooks` command. Each module here holds one subcommand and imports heavy packages only when run."""
 
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 
 import typer
 
@@ -17,6 +19,12 @@ app = typer.Typer(
 @app.callback()
 def _group() -> None:
     pass
+
+
+for _name in ("demo", "run", "report", "check", "bench", "tune", "selftest"):
+    if find_spec(f"gradhooks.cli.{_name}"):
+        _module = import_module(f"gradhooks.cli.{_name}")
+        app.command(_name, context_settings=getattr(_module, "CONTEXT_SETTINGS", None))(getattr(_module, _name))
 
 
 def main() -> None:
