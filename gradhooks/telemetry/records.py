@@ -1,6 +1,24 @@
 """The records that a reducer emits, one JSON object to a line of `rank-N.jsonl`."""
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
+
+FORMAT = 1
+"""The run folder's version. New kinds of record and new fields do not change it."""
+
+
+class StartRecord(TypedDict):
+    """A process opened the file. The lines up to the next such record are its own."""
+
+    kind: Literal["start"]
+    time: float
+    run_id: str  # the same on all ranks, and new for each start or restart
+    attempt: int
+    rank: int
+    world: int
+    host: str
+    pid: int
+    clock_offset: float  # seconds that turn this host's Unix time into rank 0's
+    job: str | None  # identifies the torchrun agent, which outlives restarts
 
 
 class ModelRecord(TypedDict):
@@ -61,6 +79,15 @@ class BucketTiming(TypedDict):
     last: str  # the parameter that came last
 
 
+class Skipped(TypedDict):
+    """The steps since the wrapper's previous line, which a long run does not write one by one."""
+
+    steps: int
+    step_ms: float  # mean
+    exposed_ms: float  # mean, with forward_wait
+    max_step_ms: float
+
+
 class StepRecord(TypedDict):
     """One synchronised backward. Times are ms after `time`, on the device's clock under CUDA."""
 
@@ -77,7 +104,11 @@ class StepRecord(TypedDict):
     end: float  # the step's length: backward returns
     exposed_ms: float  # end - backward_end
     extra_bytes: int  # sent after the buckets: embedding rows, sparse and late gradients
-    buckets: list[BucketTiming]
+    buckets: list[BucketTiming]  # on disk, empty where the size bound left them out
+    backward_cpu_ms: NotRequired[
+        float
+    ]  # CPU ranks: the thread's CPU time from backward_start to backward_end
+    skipped: NotRequired[Skipped]  # added by the recorder
 
 
 class EventRecord(TypedDict):
@@ -88,3 +119,21 @@ class EventRecord(TypedDict):
     level: Literal["warning", "error"]
     message: str
     ranks: list[int]  # the ranks at fault, if known
+
+
+class SpanRecord(TypedDict):
+    """One `trace` block."""
+
+    kind: Literal["span"]
+    name: str
+    arg: Any
+    time: float  # Unix time at its start
+    duration_ms: float
+    thread: str | int
+
+
+class DroppedRecord(TypedDict):
+    """How many records this process has left out so far, by reason."""
+
+    kind: Literal["dropped"]
+    counts: dict[str, int]

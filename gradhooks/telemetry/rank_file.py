@@ -1,0 +1,111 @@
+"""One rank's file: what may still be written to it, and what happens when the disk is full."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gradhooks.telemetry import encoding
+from gradhooks.telemetry.records import StartRecord
+
+log = logging.getLogger("gradhooks")
+
+# Bytes allowed from the start, and bytes added by each step. Over a million steps these come to 88 MB.
+# Step lines without their buckets, which `sampling` rations, take under 12 MB more.
+ALLOWANCES = {
+    "buckets": (16_000_000, 50),
+    "spans": (6_000_000, 2),
+    "plans": (8_000_000, 4),
+    "events": (1_000_000, 1),
+}
+_ALLOWANCE_OF = {"span": "spans", "model": "plans", "plan": "plans", "profile": "plans"}
+_NEEDED_LATER = ("start", "model", "plan")
+
+
+class RankFile:
+    """Appends records to `path`. Only the writer thread calls `write`."""
+
+    def __init__(self, path: Path, start: StartRecord) -> None:
+        self.path = path
+        self.run_id = start["run_id"]
+        self.dropped: Counter[str] = Counter()
+        self._steps = 0
+        self._spent: Counter[str] = Counter()
+        self._owed = [encoding.line(start)]  # lines that later ones depend on, kept until they are written
+        self._check_tail = True
+        self._warned = False
+        self._reported: dict[str, int] = {}
+
+    def write(self, records: Iterable[Mapping[str, Any]]) -> None:
+        lines, owed = list(self._owed), list(self._owed)
+        for record in records:
+            try:
+                line = self._encode(record)
+            except Exception:  # a span's argument may be any object
+                self.dropped["malformed"] += 1
+                continue
+            lines.append(line)
+            if record["kind"] in _NEEDED_LATER:
+                owed.append(line)
+        dropped = dict(self.dropped)
+        # Said again only when a count has doubled, so that these lines cannot pile up.
+        if news := any(count >= 2 * self._reported.get(why, 0) for why, count in dropped.items()):
+            lines.append(encoding.line({"kind": "dropped", "counts": dropped}))
+        try:
+            self._append("".join(lines).encode())
+        except OSError as error:
+            self._owed, self._check_tail = owed, True
+            self.dropped["disk"] += max(len(lines) - len(owed) - news, 1)
+            self._warn_once(error)
+        else:
+            self._owed = []
+            self._reported = dropped if news else self._reported
+
+    def _encode(self, record: Mapping[str, Any]) -> str:
+        if record["kind"] == "step":
+            self._steps += 1 + (record["skipped"]["steps"] if "skipped" in record else 0)
+            buckets = self._charge("buckets", encoding.buckets(record["buckets"]))
+            return encoding.step_line(record, buckets)
+        allowance = _ALLOWANCE_OF.get(record["kind"], "events")
+        if self._left(allowance) < 200:  # no line is shorter: spare the work of encoding it
+            self.dropped[allowance] += 1
+            return ""
+        return self._charge(allowance, encoding.line(record))
+
+    def _left(self, allowance: str) -> int:
+        initial, per_step = ALLOWANCES[allowance]
+        return initial + per_step * self._steps - self._spent[allowance]
+
+    def _charge(self, allowance: str, text: str) -> str:
+        if len(text) > self._left(allowance):
+            self.dropped[allowance] += 1
+            return ""
+        self._spent[allowance] += len(text)
+        return text
+
+    def _append(self, data: bytes) -> None:
+        if not data:
+            return
+        descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+        try:
+            # A crash or a full disk may have torn the last line. Don't let it spoil the next one too.
+            size = os.fstat(descriptor).st_size if self._check_tail else 0
+            if size and os.pread(descriptor, 1, size - 1) != b"\n":
+                data = b"\n" + data
+            while data:
+                data = data[os.write(descriptor, data) :]
+            self._check_tail = False
+        finally:
+            os.close(descriptor)
+
+    def _warn_once(self, error: OSError) -> None:
+        if not self._warned:
+            self._warned = True
+            warn_unwritable(self.path, error)
+
+
+def warn_unwritable(path: Path, error: OSError) -> None:
+    reason = error.strerror or error
+    log.warning("gradhooks: cannot write telemetry to %s: %s. Training goes on without it.", path, reason)
