@@ -1,0 +1,189 @@
+"""Lays sources of settings over one another, key by key, and checks the result as a whole."""
+
+import dataclasses
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gradhooks.config import files, values
+from gradhooks.config.keys import SECTIONS, ConfigWarning, flatten
+from gradhooks.config.schema import CodecConfig, Config, StrategyConfig, TelemetryConfig, WatchdogConfig
+from gradhooks.errors import ConfigError
+
+ENVIRONMENT_VARIABLE = "GRADHOOKS_CONFIG"
+
+
+class Layers:
+    """The keys given so far, and where each came from. A later source wins."""
+
+    def __init__(self) -> None:
+        self.given: dict[str, Any] = {}
+        self.source: dict[str, str] = {}
+
+    def add(self, data: Any, source: str, folder: Path | None = None) -> None:
+        """A relative plan is looked for in `folder`, or else in the working directory."""
+        for key, value in flatten(data, source).items():
+            if key == "strategy.plan" and value is not None:
+                value = os.path.abspath(os.path.join(folder or "", value))
+            elif key.endswith(".options"):
+                value = self.given.get(key, {}) | value
+            self.given[key], self.source[key] = value, source
+
+    def add_file(self, path: str | os.PathLike[str]) -> None:
+        file = Path(os.path.expanduser(path))
+        self.add(files.read(file), str(file), file.parent)
+
+    def add_environment(self) -> None:
+        if path := os.environ.get(ENVIRONMENT_VARIABLE):
+            try:
+                self.add_file(path)
+            except ConfigError as error:
+                raise ConfigError(f"{error}\n({ENVIRONMENT_VARIABLE} names this file.)") from None
+
+    def add_setting(self, setting: str) -> None:
+        """One `--set key=value`."""
+        key, equals, text = setting.partition("=")
+        if not equals or not key.strip():
+            raise ConfigError(f"--set {setting}: write key=value, such as strategy.name=size.")
+        self.add({key: _setting_value(key, text.strip())}, "--set")
+
+    def error(self, key: str, reason: str) -> ConfigError:
+        return ConfigError(f"{self.source[key]}: {key}: {reason}")
+
+    def build(self) -> Config:
+        """The config, with defaults for the keys not given. Keys that contradict each other raise."""
+        tables = _nest(self.given)
+        strategy = StrategyConfig(**tables.pop("strategy", {}))
+        if strategy.name == "groups" and not strategy.groups and not strategy.plan:
+            example = '[["head.*"], ["*.bias"]]'
+            raise self.error("strategy.name", f'"groups" needs patterns in strategy.groups, like {example}.')
+        if strategy.groups and "strategy.name" not in self.given:
+            message = self.error("strategy.groups", 'this has no effect without strategy.name = "groups".')
+            warnings.warn(str(message), ConfigWarning, stacklevel=2)
+        codec = CodecConfig(**tables.pop("codec", {}))
+        telemetry = TelemetryConfig(**tables.pop("telemetry", {}))
+        watchdog = self._ordered(WatchdogConfig(**tables.pop("watchdog", {})))
+        return Config(strategy=strategy, codec=codec, telemetry=telemetry, watchdog=watchdog, **tables)
+
+    def _ordered(self, watchdog: WatchdogConfig) -> WatchdogConfig:
+        """The warning has to come before the abort. If only the abort was set, the warning follows it down."""
+        warn, abort = watchdog.warn_after, watchdog.abort_after
+        if "watchdog.warn_after" not in self.given and abort <= warn:
+            return dataclasses.replace(watchdog, warn_after=abort / 2)
+        if abort < warn < math.inf:
+            raise self.error(
+                "watchdog.warn_after",
+                f"{values.format_duration(warn)} is later than watchdog.abort_after "
+                f"({values.format_duration(abort)}), so the job would end with no warning. "
+                "Lower warn_after or raise abort_after.",
+            )
+        return watchdog
+
+    def require_plan(self) -> None:
+        plan = self.given.get("strategy.plan")
+        if plan and not os.path.isfile(plan):
+            raise self.error("strategy.plan", f"there is no file {plan}.")
+
+
+def load(
+    config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    *,
+    defaults: Mapping[str, Any] | None = None,
+) -> Config:
+    """`config` over the file that GRADHOOKS_CONFIG names over `defaults`. A `Config` sets every key."""
+    layers = Layers()
+    if isinstance(config, Config):
+        layers.add(_with_size_unit(to_dict(config)), "config")
+        return layers.build()
+    layers.add(defaults, "DataParallel's arguments")
+    layers.add_environment()
+    if isinstance(config, str | os.PathLike):
+        layers.add_file(config)
+    else:
+        layers.add(config, "config")
+    return layers.build()
+
+
+def combine(path: str | os.PathLike[str] | None, settings: Sequence[str]) -> dict[str, Any]:
+    """`--config` and `--set`, checked and merged into JSON data that holds only the keys given.
+
+    With no `path`, the settings go over the file that GRADHOOKS_CONFIG names, if there is one.
+    """
+    layers = Layers()
+    if path is None:
+        layers.add_environment()
+    else:
+        layers.add_file(path)
+    for setting in settings:
+        layers.add_setting(setting)
+    layers.build()
+    layers.require_plan()
+    return _with_size_unit(_as_json(_nest(layers.given)))
+
+
+def to_dict(config: Config) -> dict[str, Any]:
+    """Every key as JSON data, which `load` takes back. Sizes are bytes; durations are seconds or "never"."""
+    return _as_json(dataclasses.asdict(config))
+
+
+def first_difference(a: Mapping[str, Any], b: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
+    """The first dotted key on which two results of `to_dict` differ, and both values.
+
+    Ranks may differ in telemetry, and in where they keep a pinned plan, so those do not count.
+    """
+    ours, theirs = dotted(a), dotted(b)
+    for key in ours | theirs:
+        left, right = ours.get(key), theirs.get(key)
+        both_pinned = key == "strategy.plan" and left and right
+        if left != right and not key.startswith("telemetry.") and not both_pinned:
+            return key, left, right
+    return None
+
+
+def dotted(tables: Mapping[str, Any]) -> dict[str, Any]:
+    """`{"codec": {"name": x}}` as `{"codec.name": x}`."""
+    flat = {}
+    for name, value in tables.items():
+        is_section = name in SECTIONS and isinstance(value, Mapping)
+        flat |= {f"{name}.{key}": item for key, item in value.items()} if is_section else {name: value}
+    return flat
+
+
+def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    tables: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        (tables.setdefault(section, {}) if section else tables)[name] = value
+    return tables
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    return "never" if isinstance(value, float) and value == math.inf else value
+
+
+def _with_size_unit(tables: dict[str, Any]) -> dict[str, Any]:
+    """Give a tiny size its unit, so that reading it again does not repeat the warning."""
+    strategy = tables.get("strategy")
+    if isinstance(strategy, dict) and strategy.get("bucket_size") in range(1, 1024):
+        strategy["bucket_size"] = f"{strategy['bucket_size']} B"
+    return tables
+
+
+def _setting_value(key: str, text: str) -> Any:
+    """Most keys parse text themselves. Lists, tables and a plugin's options are read as YAML."""
+    if text.startswith(("[", "{", '"', "'")) or ".options." in key.lower():
+        from gradhooks.config.yaml_text import parse_yaml
+
+        try:
+            return parse_yaml(text)
+        except ValueError as error:
+            if text.startswith(("[", "{")):
+                raise ConfigError(f"--set: {key}: {error}") from None
+    return text

@@ -1,0 +1,54 @@
+"""Writes settings as TOML, YAML or JSON that people can read and `load` takes back."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from gradhooks.config import values
+
+SUFFIXES = (".toml", ".yaml", ".yml", ".json")
+
+
+def dumps(tables: Mapping[str, Any], suffix: str = ".toml") -> str:
+    """Text for a result of `to_dict` or `combine`, in the format of a file with this suffix."""
+    readable = _with_units(tables)
+    if suffix.lower() == ".json":
+        return json.dumps(readable, indent=2) + "\n"
+    if suffix.lower() in (".yaml", ".yml"):
+        import yaml
+
+        return yaml.safe_dump(readable, sort_keys=False)
+    sections = {name: table for name, table in readable.items() if isinstance(table, dict)}
+    blocks = [_toml_lines({key: value for key, value in readable.items() if key not in sections})]
+    blocks += [f"[{name}]\n{_toml_lines(table)}" for name, table in sections.items()]
+    return "\n".join(filter(None, blocks))
+
+
+def _with_units(tables: Mapping[str, Any]) -> dict[str, Any]:
+    readable = {name: dict(value) if isinstance(value, Mapping) else value for name, value in tables.items()}
+    for section, key, format_value in (
+        ("strategy", "bucket_size", values.format_size),
+        ("watchdog", "warn_after", values.format_duration),
+        ("watchdog", "abort_after", values.format_duration),
+    ):
+        value = readable.get(section, {}).get(key)
+        if isinstance(value, int | float):
+            readable[section][key] = format_value(value)  # type: ignore[arg-type]
+    return readable
+
+
+def _toml_lines(table: Mapping[str, Any]) -> str:
+    return "".join(f"# {k} is unset\n" if v is None else f"{_toml_pair(k, v)}\n" for k, v in table.items())
+
+
+def _toml_pair(key: str, value: Any) -> str:
+    return f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else _toml_value(key)} = {_toml_value(value)}"
+
+
+def _toml_value(value: Any) -> str:
+    if isinstance(value, Mapping):  # TOML has no null, so such a key is left out
+        return "{" + ", ".join(_toml_pair(k, v) for k, v in value.items() if v is not None) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_toml_value, value)) + "]"
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
