@@ -1,0 +1,1 @@
+"""The benchmark: gradhooks beside DDP and a floor that reduces nothing, interleaved in one run."""

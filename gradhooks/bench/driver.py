@@ -1,0 +1,91 @@
+"""Runs the benchmark's jobs, one workload after another."""
+
+import contextlib
+import dataclasses
+import platform
+import re
+import sys
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gradhooks
+from gradhooks.bench import link, results
+from gradhooks.bench.pool import Pool, cores
+from gradhooks.bench.spec import DEFAULT_STEPS, Contender, Job
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    workloads: list[str]
+    contenders: list[Contender]
+    ranks: int = 2
+    steps: int | None = None
+    rate: int | None = None
+    """The link's bits a second. Unset: one host."""
+    device: str = "auto"
+    compile: bool = False
+    memory: bool = True
+    out: Path | None = None
+
+
+def run(
+    benchmark: Benchmark, progress: Callable[[str], None]
+) -> Generator[tuple[dict[str, Any], dict[str, Any]], None, None]:
+    """The setting and each workload's entry, as soon as that workload is done."""
+    with link.places(benchmark.ranks, benchmark.rate) as places, contextlib.closing(Pool(places)) as pool:
+        for workload in benchmark.workloads:
+            yield _run_workload(benchmark, workload, pool, progress)
+        sys.stderr.write(pool.output())
+
+
+def _run_workload(
+    benchmark: Benchmark, workload: str, pool: Pool, progress: Callable[[str], None]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    folder = _run_folder(benchmark, workload)
+    contenders = [_recording_to(folder if c.name == "gradhooks" else None, c) for c in benchmark.contenders]
+    steps = benchmark.steps or DEFAULT_STEPS[workload]
+    job = Job("time", workload, contenders, steps, benchmark.device, benchmark.compile)
+    measured = pool.run(job, lambda text: progress(f"{workload}: {text}"))
+    # On the host, the compiler's own memory would drown the contender's.
+    if benchmark.memory and not (benchmark.compile and measured["machine"]["device"] == "cpu"):
+        for contender, row in zip(contenders, measured["contenders"], strict=True):
+            progress(f"{workload}: memory of {contender.name}")
+            alone = dataclasses.replace(job, measure="memory", contenders=[_recording_to(None, contender)])
+            row |= pool.run(alone, progress)
+    entry = results.summarize(workload, contenders, measured) | {"telemetry": folder}
+    return _setting(benchmark) | measured["machine"], entry
+
+
+def _run_folder(benchmark: Benchmark, workload: str) -> str | None:
+    if benchmark.out is None or all(contender.name != "gradhooks" for contender in benchmark.contenders):
+        return None
+    from gradhooks.telemetry.folder import create
+
+    return str(create(benchmark.out / workload if benchmark.workloads[1:] else benchmark.out).resolve())
+
+
+def _recording_to(folder: str | None, contender: Contender) -> Contender:
+    if contender.kind != "gradhooks":
+        return contender
+    telemetry = contender.config.get("telemetry", {}) | {"dir": folder}
+    return dataclasses.replace(contender, config=contender.config | {"telemetry": telemetry})
+
+
+def _setting(benchmark: Benchmark) -> dict[str, Any]:
+    return {
+        "gradhooks": gradhooks.__version__,
+        "cpu": _processor(),
+        "cores": cores(),
+        "ranks": benchmark.ranks,
+        "link_bits_per_s": benchmark.rate,
+        "compile": benchmark.compile,
+    }
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        if name := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return name[1]
+    return platform.machine()

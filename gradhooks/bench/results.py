@@ -1,0 +1,73 @@
+"""Turns the ranks' measurements into the benchmark's JSON: medians, spread, ratios and the weight check."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from gradhooks.bench.spec import Contender
+
+WEIGHT_TOLERANCE = 0.01
+
+
+def summarize(workload: str, contenders: Sequence[Contender], measured: dict[str, Any]) -> dict[str, Any]:
+    """One workload's entry. `measured` is the timing job's result, with any memory figures merged in."""
+    rows = [_row(contender, row) for contender, row in zip(contenders, measured["contenders"], strict=True)]
+    exact_ddp = [row for row in rows if row["kind"] == "ddp" and not row["lossy"]]
+    rivals = {
+        "ddp": [row for row in rows if row["name"] == "ddp"],
+        "best_ddp": exact_ddp,
+        "best_fp16": [row for row in rows if row["kind"] == "ddp" and row["lossy"]],
+        "floor": [row for row in rows if row["kind"] == "floor"],
+    }
+    best = {label: min(group, key=lambda row: row["median_ms"]) for label, group in rivals.items() if group}
+    # DDP's own bucket sizes sum in different orders too, which shows how far rounding carries in this model.
+    tolerance = max([WEIGHT_TOLERANCE, *(4 * row["weight_gap"] for row in exact_ddp)])
+    for row in rows:
+        row["speedup"] = {label: rival["median_ms"] / row["median_ms"] for label, rival in best.items()}
+        row["over_floor_ms"] = row["median_ms"] - best["floor"]["median_ms"] if "floor" in best else None
+        checked = row["kind"] == "gradhooks" and not row["lossy"] and exact_ddp
+        row["weights_match"] = row["weight_gap"] <= tolerance if checked else None
+    return {
+        "workload": workload,
+        "parameters": measured["parameters"],
+        "bytes": measured["bytes"],
+        "best": {label: row["name"] for label, row in best.items()},
+        "contenders": rows,
+    }
+
+
+def _row(contender: Contender, measured: dict[str, Any]) -> dict[str, Any]:
+    times = measured["step_ms"]
+    low, median, high = statistics.quantiles(times, n=4, method="inclusive") if times[1:] else times * 3
+    return {
+        "name": contender.name,
+        "kind": contender.kind,
+        "lossy": contender.lossy,
+        "config": contender.config,
+        "median_ms": median,
+        "quartiles_ms": [low, high],
+        "peak_bytes": None,
+        "steady_peak_bytes": None,
+        **measured,
+    }
+
+
+def hook_costs(entries: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """What each contender adds to the floor's step at 1,000 and 10,000 parameters, if both were run."""
+    by_name = {entry["workload"]: entry["contenders"] for entry in entries}
+    costs = []
+    for few, many in zip(by_name.get("hooks-1k", ()), by_name.get("hooks-10k", ()), strict=False):
+        small, large = few["over_floor_ms"], many["over_floor_ms"]
+        if few["kind"] != "floor" and small is not None:
+            growth = large / small if small > 0 else None
+            costs.append({"name": few["name"], "ms_at_1k": small, "ms_at_10k": large, "growth": growth})
+    return costs
+
+
+def wrong_weights(entries: Sequence[dict[str, Any]]) -> list[str]:
+    return [
+        f"{row['name']} on {entry['workload']}"
+        for entry in entries
+        for row in entry["contenders"]
+        if row["weights_match"] is False
+    ]

@@ -1,0 +1,85 @@
+"""What to measure, as plain data that the command hands to its ranks."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradhooks.config import values
+from gradhooks.errors import ConfigError
+
+# Timed steps for each contender, chosen so that a workload takes about a minute on two cores.
+DEFAULT_STEPS = {
+    "transformer": 15,
+    "resnet18": 15,
+    "tensors": 60,
+    "distilgpt2": 9,
+    "hooks-1k": 60,
+    "hooks-10k": 15,
+}
+DEFAULT_WORKLOADS = ("transformer", "resnet18", "tensors")
+HOOK_WORKLOADS = ("hooks-1k", "hooks-10k")
+DEFAULT_BUCKETS_MIB = (1, 4, 25)
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to run the step."""
+
+    name: str
+    kind: str
+    """floor, ddp or gradhooks."""
+    bucket_mib: int | None = None
+    """For ddp: this bucket size, with `gradient_as_bucket_view`. Unset: all of DDP's defaults."""
+    lossy: bool = False
+    """For ddp: with its fp16 hook. For gradhooks: the config has a codec."""
+    config: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def warm_up(self) -> int:
+        """DDP rebuilds its buckets in its second step. `auto` settles within twenty."""
+        return 22 if self.kind == "gradhooks" else 3
+
+
+@dataclass(frozen=True)
+class Job:
+    """One fresh process on each rank: it times all its contenders, or weighs its only one."""
+
+    measure: str
+    """time or memory."""
+    workload: str
+    contenders: list[Contender]
+    steps: int
+    device: str
+    compile: bool
+
+
+def ours(name: str, config: dict[str, Any]) -> Contender:
+    return Contender(
+        name, "gradhooks", lossy=config.get("codec", {}).get("name", "none") != "none", config=config
+    )
+
+
+def choose_contenders(names: list[str], config: dict[str, Any]) -> list[Contender]:
+    """The contenders with these names. With no names, all of them; a codec brings in DDP's fp16 hook."""
+    if not names:
+        names = ["floor", "ddp", *(f"ddp-{size}" for size in DEFAULT_BUCKETS_MIB)]
+        names += ["fp16-4", "fp16-25", "gradhooks"] if ours("", config).lossy else ["gradhooks"]
+    return [_contender(name, config) for name in dict.fromkeys(names)]
+
+
+def _contender(name: str, config: dict[str, Any]) -> Contender:
+    if name in ("gradhooks", "ours"):
+        return ours("gradhooks", config)
+    if name in ("floor", "ddp"):
+        return Contender(name, name)
+    family, _, size = name.partition("-")
+    if family in ("ddp", "fp16") and size.isdecimal() and int(size) > 0:
+        return Contender(name, "ddp", bucket_mib=int(size), lossy=family == "fp16")
+    advice = values.suggest(name, ["floor", "ddp", "ddp-4", "fp16-4", "gradhooks"])
+    raise ConfigError(f'--contenders: there is no "{name}". {advice} The number is any bucket size in MiB.')
+
+
+def choose_workloads(names: list[str]) -> list[str]:
+    for name in names:
+        if name not in DEFAULT_STEPS:
+            raise ConfigError(f'--workloads: there is no "{name}". {values.suggest(name, DEFAULT_STEPS)}')
+    return list(dict.fromkeys(names or DEFAULT_WORKLOADS))

@@ -1,0 +1,80 @@
+"""Prints the benchmark's results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+_RIVALS = {
+    "ddp": "default DDP",
+    "best_ddp": "the best DDP",
+    "best_fp16": "DDP's fp16 hook",
+    "floor": "the floor",
+}
+
+
+def print_setting(console: Console, setting: dict[str, Any]) -> None:
+    hardware = setting["gpu"] or f"{setting['cores']} cores of {setting['cpu']}"
+    link = f"a {setting['link_bits_per_s'] / 1e6:g} Mbit/s link" if setting["link_bits_per_s"] else "one host"
+    compiled = ", compiled" if setting["compile"] else ""
+    console.print(f"{setting['ranks']} ranks on {link}; {hardware}; torch {setting['torch']}{compiled}")
+
+
+def print_workload(console: Console, entry: dict[str, Any], plans: bool) -> None:
+    rows = entry["contenders"]
+    size = f"{entry['parameters']:,} tensors, {entry['bytes'] / 2**20:.1f} MiB"
+    console.print(f"\n{entry['workload']}: {size}, {len(rows[0]['step_ms'])} steps each", style="bold")
+    table = _table("contender", "median ms", "quartiles", "over floor", "DDP / this", "peak MiB", "steady")
+    for row in rows:
+        table.add_row(
+            row["name"],
+            f"{row['median_ms']:.1f}",
+            "{:.1f}-{:.1f}".format(*row["quartiles_ms"]),
+            _number(row["over_floor_ms"], "+.1f"),
+            _number(row["speedup"].get("ddp"), ".3f"),
+            _number(row["peak_bytes"], ".1f", 2**20),
+            _number(row["steady_peak_bytes"], ".1f", 2**20),
+        )
+    console.print(table)
+    for row in rows:
+        if row["kind"] == "gradhooks":
+            console.print(_verdict(row, entry["best"]), soft_wrap=True)
+            if plans:
+                console.print(row["plan"], soft_wrap=True)
+
+
+def _verdict(row: dict[str, Any], best: dict[str, str]) -> str:
+    ratios = [
+        f"{ratio:.3f}x {_RIVALS[label]}" + (f" ({best[label]})" if label.startswith("best") else "")
+        for label, ratio in row["speedup"].items()
+    ]
+    if row["weight_gap"] is None:
+        weights = "not checked, since no exact DDP ran"
+    else:
+        finding = {True: "match DDP's", False: "DIFFER from DDP's", None: "lossy"}[row["weights_match"]]
+        weights = f"{finding} (gap {row['weight_gap']:.1e})"
+    return f"{row['name']}\n  speed: {', '.join(ratios) or 'nothing to compare with'}\n  weights: {weights}"
+
+
+def print_hook_costs(console: Console, costs: Sequence[dict[str, Any]]) -> None:
+    console.print("\nms added to the floor's step", style="bold")
+    table = _table("contender", "1,000 parameters", "10,000 parameters", "growth")
+    for cost in costs:
+        table.add_row(
+            cost["name"], *(_number(cost[key], ".1f") for key in ("ms_at_1k", "ms_at_10k", "growth"))
+        )
+    console.print(table)
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column(first, overflow="fold")
+    for heading in others:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def _number(value: float | None, style: str, unit: int = 1) -> str:
+    return "-" if value is None else format(value / unit, style)

@@ -1,0 +1,69 @@
+"""One contender's copy of the model, and its training step."""
+
+import time
+import types
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
+
+import gradhooks
+from gradhooks.bench import workloads
+from gradhooks.bench.spec import Contender, Job
+
+LEARNING_RATE = 1e-3
+
+
+class Trainer:
+    """Every contender sees the same weights, batches and dropout at the same step."""
+
+    def __init__(self, contender: Contender, job: Job, device: torch.device) -> None:
+        self.contender, self.device = contender, device
+        self.net = workloads.build(job.workload).to(device)
+        if job.compile:
+            _give_own_forward(self.net)
+        self.wrapper = _wrap(self.net, contender, device)
+        self.model = torch.compile(self.wrapper) if job.compile else self.wrapper
+        self.optimizer = torch.optim.SGD(self.net.parameters(), lr=LEARNING_RATE)
+
+    def step(self, index: int) -> float:
+        """Run one step, which all ranks begin together, and return this rank's time in ms."""
+        generator = torch.manual_seed(index * dist.get_world_size() + dist.get_rank())
+        batch = [tensor.to(self.device) for tensor in self.net.batch(generator)]
+        dist.barrier()
+        self._synchronize()
+        start = time.perf_counter()
+        self.optimizer.zero_grad()
+        self.model(*batch).backward()
+        self.optimizer.step()
+        self._synchronize()
+        return (time.perf_counter() - start) * 1000
+
+    def _synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+
+def _wrap(net: nn.Module, contender: Contender, device: torch.device) -> nn.Module:
+    if contender.kind == "floor":
+        return net
+    device_ids = [device] if device.type == "cuda" else None
+    if contender.kind == "gradhooks":
+        return gradhooks.DataParallel(net, device_ids=device_ids, config=contender.config)
+    if contender.bucket_mib is None:
+        return DistributedDataParallel(net, device_ids=device_ids)
+    model = DistributedDataParallel(
+        net, device_ids=device_ids, bucket_cap_mb=contender.bucket_mib, gradient_as_bucket_view=True
+    )
+    if contender.lossy:
+        model.register_comm_hook(None, fp16_compress_hook)
+    return model
+
+
+def _give_own_forward(net: nn.Module) -> None:
+    """Dynamo caches by code object, so contenders that shared one would all run the first one's graph."""
+    cls = type(net)
+    forward = types.FunctionType(cls.forward.__code__.replace(), cls.forward.__globals__)
+    net.__class__ = type(cls.__name__, (cls,), {"forward": forward})

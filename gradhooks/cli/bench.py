@@ -1,0 +1,94 @@
+"""`gradhooks bench`: our step beside DDP's, and a floor that reduces nothing."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from gradhooks.errors import ConfigError, GradhooksError
+
+if TYPE_CHECKING:
+    from gradhooks.bench.driver import Benchmark
+
+_WORKLOADS = "Any of transformer, resnet18, tensors (the default three) and distilgpt2, with commas."
+_CONTENDERS = "Any of floor, ddp, ddp-N (bucket views, N MiB), fp16-N (and its fp16 hook) and gradhooks."
+_VARIANT = "One more gradhooks contender, with these settings on top, such as 'overlap=false codec=bf16'."
+
+
+def bench(
+    workloads: Annotated[list[str] | None, Option("--workloads", "--workload", "-w", help=_WORKLOADS)] = None,
+    contenders: Annotated[list[str] | None, Option("--contenders", "-c", help=_CONTENDERS)] = None,
+    steps: Annotated[int | None, Option(min=1, help="Timed steps for each contender.")] = None,
+    ranks: Annotated[int, Option("--ranks", "--nproc-per-node", min=1, help="How many ranks.")] = 2,
+    link: Annotated[str | None, Option(help="A real link of this rate, such as 2gbit. Needs root.")] = None,
+    device: Annotated[str, Option(help="cpu, cuda, or auto: cuda if each rank can have a GPU.")] = "auto",
+    config: Annotated[Path | None, Option(help="The config of the gradhooks contender.")] = None,
+    settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set one key.")] = None,
+    variants: Annotated[list[str] | None, Option("--variant", metavar="SETTINGS", help=_VARIANT)] = None,
+    compiled: Annotated[bool, Option("--compile", help="Run every contender under torch.compile.")] = False,
+    hooks: Annotated[
+        bool, Option("--hooks", help="Measure the cost at 1,000 and 10,000 parameters.")
+    ] = False,
+    memory: Annotated[bool, Option(help="Measure each contender's peak memory afterwards.")] = True,
+    plans: Annotated[bool, Option("--plans", help="Print the plan that gradhooks ended with.")] = False,
+    out: Annotated[Path | None, Option(help="Keep the gradhooks contender's telemetry here.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, and the tables on standard error.")] = False,
+) -> None:
+    """Time gradhooks beside DDP and a floor that reduces nothing, interleaved in one run."""
+    from gradhooks.bench import spec
+    from gradhooks.bench.driver import Benchmark
+    from gradhooks.bench.link import parse_rate
+    from gradhooks.config import combine, values
+
+    if device.lower() not in (devices := ("auto", "cpu", "cuda")):
+        raise ConfigError(f'--device: there is no "{device}". {values.suggest(device, devices)}')
+    names = _names(contenders) or (["floor", "ddp", "gradhooks"] if hooks else [])
+    chosen = spec.choose_contenders(names, combine(config, settings or []))
+    chosen += [spec.ours(v, combine(config, [*(settings or []), *v.split()])) for v in variants or ()]
+    benchmark = Benchmark(
+        workloads=spec.choose_workloads(_names(workloads) + list(spec.HOOK_WORKLOADS if hooks else ())),
+        contenders=chosen,
+        ranks=ranks,
+        steps=steps,
+        rate=None if link is None else parse_rate(link),
+        device=device.lower(),
+        compile=compiled,
+        memory=memory and not hooks,
+        out=out,
+    )
+    _run_and_print(benchmark, plans, as_json)
+
+
+def _names(options: list[str] | None) -> list[str]:
+    return " ".join(options or ()).lower().replace(",", " ").split()
+
+
+def _run_and_print(benchmark: "Benchmark", plans: bool, as_json: bool) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    from gradhooks.bench import driver, results, tables
+
+    console = Console(stderr=as_json, markup=False, highlight=False, emoji=False)
+    entries: list[dict[str, Any]] = []
+    # A spinner at the usual rate would take CPU time from the ranks.
+    with (
+        console.status("starting ranks", refresh_per_second=0.5) as status,
+        contextlib.closing(driver.run(benchmark, lambda text: status.update(Text(text)))) as finished,
+    ):
+        for setting, entry in finished:
+            if not entries:
+                tables.print_setting(console, setting)
+            entries.append(entry)
+            tables.print_workload(console, entry, plans)
+            if entry["telemetry"]:
+                console.print(f"telemetry: {entry['telemetry']}", soft_wrap=True)
+    if costs := results.hook_costs(entries):
+        tables.print_hook_costs(console, costs)
+    if as_json:
+        typer.echo(json.dumps({"setting": setting, "workloads": entries, "hook_costs": costs}, indent=2))
+    if wrong := results.wrong_weights(entries):
+        raise GradhooksError(f"The weights differ from DDP's: {', '.join(wrong)}.")
