@@ -1,0 +1,71 @@
+"""The demo's training loop. An ordinary script: `torchrun --nproc-per-node 2 -m gradhooks.demo.train`."""
+
+import argparse
+import os
+
+import torch
+import torch.distributed as dist
+
+import gradhooks
+from gradhooks.demo import data
+from gradhooks.demo.model import LanguageModel, loss
+
+BATCH = 8
+LEARNING_RATE = 3e-3
+WARMUP_STEPS = 10
+PRINT_EVERY = 10
+
+
+def train(steps: int, device: torch.device) -> None:
+    torch.manual_seed(0)
+    net = LanguageModel().to(device)
+    model = gradhooks.DataParallel(net)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / WARMUP_STEPS, 1 - 0.9 * step / steps)
+    )
+    text = data.load_text()
+    size = sum(parameter.numel() for parameter in net.parameters())
+    _say(f"training {size:,} parameters on {len(text) / 1e6:.1f} MB of Python source, on {device.type}")
+
+    recent = []
+    batches = data.batches(text, BATCH, net.context, seed=dist.get_rank())
+    for step, (tokens, targets) in zip(range(1, steps + 1), batches, strict=False):
+        optimizer.zero_grad()
+        value = loss(model(tokens.to(device)), targets.to(device))
+        value.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        recent.append(value.detach())
+        if step in (1, steps) or step % PRINT_EVERY == 0:
+            _say(f"step {step:{len(str(steps))}}/{steps}  loss {torch.stack(recent).mean().item():.3f}")
+            recent.clear()
+
+
+def share_gpus() -> None:
+    """With too few GPUs, puts all ranks on the first. NCCL must take them for separate hosts."""
+    if 0 < torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", "1")):
+        os.environ.update(NCCL_HOSTID=f"gradhooks-{os.environ['RANK']}", LOCAL_RANK="0", NCCL_NET="Socket")
+        os.environ.update(NCCL_IB_DISABLE="1", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+
+
+def _say(text: str) -> None:
+    if dist.get_rank() == 0:
+        print(text, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=150)
+    steps = parser.parse_args().steps
+    if steps < 1:
+        parser.error("--steps must be 1 or more")
+    share_gpus()
+    train(steps, gradhooks.init())
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,169 @@
+"""A job from start to report, whichever launcher runs it."""
+
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gradhooks.errors import GradhooksError
+from gradhooks.telemetry.folder import MANIFEST, rank_files
+
+from .console import Console, write
+from .events import Failure, Finished, Lines, Notice, Started
+from .guard import Guard
+from .prepare import prepare
+from .ray_launcher import RayLauncher
+from .spec import Job, Launch, LaunchError, count
+from .torchrun_launcher import TorchrunLauncher
+
+Launcher = RayLauncher | TorchrunLauncher
+
+
+@dataclass(frozen=True)
+class Result:
+    exit_code: int
+    """The first failed rank's, 128 plus the signal that killed it, 1 for a lost node, or 0."""
+    folder: Path
+    failure: Failure | None
+    restarts: int
+
+
+def run(
+    script: str | os.PathLike[str], args: Sequence[str] = (), *, report: bool = True, **options: Any
+) -> Result:
+    """Runs `script` to its end, showing its output, and then prints the report. `options` are `Job`'s fields.
+
+    A job that cannot start raises `LaunchError` or `ConfigError`; one that fails says so in the result.
+    Ctrl-C ends the ranks, then raises `KeyboardInterrupt`. No process is left, whatever happens.
+    """
+    launch = prepare(Job(script, args, **options))
+    session = _Session(launch)
+    try:
+        finished = session.run()
+    except LaunchError:
+        _remove_if_unused(launch.folder)
+        raise
+    if report:
+        _report(launch.folder)
+    if session.signals:
+        _say(f"stopped by {signal.Signals(session.signals[0]).name}")
+        raise (
+            KeyboardInterrupt if session.signals[0] == signal.SIGINT else SystemExit(128 + session.signals[0])
+        )
+    if finished.failure:
+        after = f" after {count(finished.restarts, 'restart')}" if finished.restarts else ""
+        _say(f"the job failed{after}. First failure: {finished.failure}")
+    code = finished.failure.exit_code if finished.failure else 0
+    return Result(code, launch.folder, finished.failure, finished.restarts)
+
+
+class _Session:
+    """Shows a launcher's events until the job ends. A first signal goes to the ranks; a second kills them."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._running = False
+        self.signals: list[int] = []
+
+    def run(self) -> Finished:
+        launch = self._launch
+        _say(_describe(launch))
+        with self._catching_signals(), _started(launch) as launcher, Console(launch.folder) as console:
+            self._launcher = launcher
+            while not self.signals or (self._running and len(self.signals) == 1):
+                if finished := self._show(launcher, console):
+                    return finished
+                console.update()
+        return Finished()
+
+    def _show(self, launcher: Launcher, console: Console) -> Finished | None:
+        for event in launcher.poll(0.05):
+            match event:
+                case Lines():
+                    console.lines(event)
+                case Notice():
+                    console.notice(event.text)
+                case Started():
+                    self._running = event.running
+                case Finished():
+                    return event
+        return None
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self.signals.append(number)
+        if len(self.signals) > 2:  # the loop must be stuck on a write
+            raise KeyboardInterrupt
+        if self._running and len(self.signals) == 1:
+            self._launcher.interrupt(number)
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        with ExitStack() as restore:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                    if (before := signal.getsignal(number)) not in (signal.SIG_IGN, None):  # as under nohup
+                        signal.signal(number, self._on_signal)
+                        restore.callback(signal.signal, number, before)
+            yield
+
+
+@contextmanager
+def _started(launch: Launch) -> Iterator[Launcher]:
+    guard, launcher = Guard(), None
+    try:
+        # Ray puts Unix sockets in here, whose paths must be short.
+        short = len(os.fsencode(tempfile.gettempdir())) <= 18
+        scratch = Path(tempfile.mkdtemp(prefix="gradhooks-", dir=None if short else "/tmp"))
+        guard.own_folder(scratch)
+        launcher = (RayLauncher if launch.job.launcher == "ray" else TorchrunLauncher)(launch, guard, scratch)
+        yield launcher
+    finally:
+        guard.close()
+        if launcher:
+            launcher.close()
+
+
+def _describe(launch: Launch) -> str:
+    job = launch.job
+    size = f"{count(sum(job.layout), 'rank')} on {count(len(job.layout), 'node')}"
+    if job.launcher == "torchrun":
+        where = "through torchrun"
+    else:
+        where = f"of the Ray cluster at {launch.address}" if launch.address else "of an embedded Ray cluster"
+    return f"starting {size} {where}; the run folder is {_shown(launch.folder)}"
+
+
+def _report(folder: Path) -> None:
+    """Trouble with the report must not hide how the job ended."""
+    try:
+        if rank_files(folder):
+            from gradhooks.report import print_report
+
+            print_report(_shown(folder))
+        else:
+            _say("no report: no rank recorded a step of gradhooks.DataParallel (see --replace-ddp)")
+    except (GradhooksError, OSError) as error:
+        _say(f"no report: {error}")
+
+
+def _remove_if_unused(folder: Path) -> None:
+    with suppress(OSError):
+        if not rank_files(folder):
+            (folder / MANIFEST).unlink()
+            folder.rmdir()
+
+
+def _shown(folder: Path) -> Path:
+    return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):
+        sys.stdout.flush()
+    write(f"gradhooks: {text}", sys.stderr)
