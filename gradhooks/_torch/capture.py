@@ -1,0 +1,30 @@
+"""Whether torch is recording a graph, and ways to keep our own code out of one."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def recorder() -> str | None:
+    """The name of the tool that is recording a graph which will later run without Python's hooks."""
+    if torch.compiler.is_exporting():
+        return "torch.export"
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    if torch.jit.is_tracing():
+        return "torch.jit.trace"
+    return "torch.fx.symbolic_trace" if is_fx_symbolic_tracing() else None
+
+
+def never_compiled(function: F) -> F:
+    """`torch.compiler.disable`, which imports Dynamo at the first call and not before."""
+    return cast(F, torch._disable_dynamo(function))
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that was given to `torch.compile`, or `module` itself."""
+    return dict(module.named_children()).get("_orig_mod", module)
