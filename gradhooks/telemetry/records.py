@@ -57,6 +57,7 @@ class ParameterTiming(TypedDict):
     ready: float | None  # ms after backward began; None if no gradient came
     dense_ready: float | None  # a tied embedding that could be split: when its dense part was ready
     row_bytes: int | None  # an embedding that could be split: the size of the rows that this rank touched
+    embedding: NotRequired[Literal["tied", "plain"]]  # an embedding's table, under any strategy
 
 
 class ProfileRecord(TypedDict):
