@@ -1,0 +1,82 @@
+"""Tries the likely changes in the cost model, and picks those worth making."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gradhooks.report.analysis import Analysis
+from gradhooks.report.replay import NoPrediction, Prediction, Replay, Scenario
+
+HEALTHY_SHARE = 0.05
+"""A job that exposes less than this is healthy. So is one under twice this, if no exact change helps."""
+WORTH_A_CHANGE = 0.03
+WORTH_A_LOSS = 0.08
+
+
+@dataclass(frozen=True)
+class Advice:
+    healthy: bool
+    exact: Prediction | None  # the best change that leaves the gradients as they are
+    lossy: Prediction | None  # a codec, if it beats that by enough
+    shared_memory: bool  # the ranks could use it, and were told not to
+    tried: list[Prediction]
+
+
+def advise(analysis: Analysis, replay: Replay | None) -> Advice:
+    tried = list(_predict(replay, _config_changes(replay))) if replay and replay.ranks > 1 else []
+    exact = _best([p for p in tried if not p.lossy], analysis.step_ms, WORTH_A_CHANGE)
+    base = exact.scenario.settings if exact else {}
+    if replay and exact:
+        both = [Scenario({**base, **p.scenario.settings}) for p in tried if p.lossy]
+        tried += _predict(replay, both)
+    lossy = _best([p for p in tried if p.lossy], (exact or analysis).step_ms, WORTH_A_LOSS)
+    if replay and replay.ranks > 1:
+        tried += _predict(replay, _hardware_changes(replay))
+    shared_memory = _could_share_memory(analysis)
+    limit = HEALTHY_SHARE * (1 if exact or shared_memory else 2)
+    healthy = analysis.straggler is None and analysis.exposed_share < limit
+    return Advice(healthy, exact, lossy, shared_memory, tried)
+
+
+def _config_changes(replay: Replay) -> Iterator[Scenario]:
+    """In order of preference. Each exact one is tried with overlap on."""
+    config = replay.config
+    overlap = {} if config.overlap else {"overlap": True}
+    if overlap:
+        yield Scenario(overlap)
+    recorded = replay.analysis.model["config"].get("strategy")
+    recorded = recorded if isinstance(recorded, dict) else {}
+    auto: dict[str, object] = {} if recorded.get("name", "auto") == "auto" else {"strategy.name": "auto"}
+    auto |= {} if config.strategy.split_embeddings else {"strategy.split_embeddings": True}
+    if auto:
+        yield Scenario(overlap | auto)
+        for size in ("1MiB", "4MiB", "25MiB"):
+            yield Scenario(overlap | {"strategy.name": "size", "strategy.bucket_size": size})
+    for codec in {"none": ("bf16", "int8"), "bf16": ("int8",), "fp16": ("int8",)}.get(config.codec.name, ()):
+        yield Scenario({"codec.name": codec})
+
+
+def _hardware_changes(replay: Replay) -> Iterator[Scenario]:
+    if replay.analysis.model["transport"] != "shared_memory":
+        yield Scenario(link=float(f"{4 * replay.network.bits_per_second:.1g}"))
+        yield Scenario(ranks=4 * replay.ranks)
+
+
+def _predict(replay: Replay, scenarios: Iterator[Scenario] | list[Scenario]) -> Iterator[Prediction]:
+    for scenario in scenarios:
+        try:
+            yield replay.predict(scenario)
+        except NoPrediction:
+            continue
+
+
+def _best(predictions: list[Prediction], step_ms: float, worth: float) -> Prediction | None:
+    """The first that comes close to the fastest, if it gains enough."""
+    fastest = min((p.step_ms for p in predictions), default=step_ms)
+    good = (p for p in predictions if p.step_ms <= min(fastest + 0.02 * step_ms, (1 - worth) * step_ms))
+    return next(good, None)
+
+
+def _could_share_memory(analysis: Analysis) -> bool:
+    one_host = len({start["host"] for start in analysis.attempt.starts.values()}) == 1
+    refused = analysis.model["config"].get("transport") == "collective"
+    return one_host and refused and analysis.model["device"] == "cpu" and analysis.attempt.world > 1

@@ -1,0 +1,102 @@
+"""Two runs side by side."""
+
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from gradhooks.config.layers import dotted
+from gradhooks.errors import GradhooksError
+from gradhooks.report import terminal
+from gradhooks.report.analysis import Analysis
+from gradhooks.report.summary import Report
+from gradhooks.report.text import ms, printable, size
+
+_PARTS = {
+    "before_forward": "time before forward",
+    "forward": "forward",
+    "backward": "backward",
+    "wire": "exposed time on the wire",
+    "late": "waiting for the last rank",
+}
+
+
+class Comparison:
+    def __init__(self, first: Report, second: Report) -> None:
+        self.reports = first, second
+        self.a, self.b = _analysis(first), _analysis(second)
+
+    @property
+    def headline(self) -> str:
+        a, b = self.a, self.b
+        steps = f"{ms(b.step_ms)} a step against {ms(a.step_ms)}"
+        if abs(b.step_ms - a.step_ms) <= max(2 * np.hypot(_error(a), _error(b)), 0.02 * a.step_ms):
+            return f"B is as fast as A, within noise: {steps}."
+        faster = b.step_ms < a.step_ms
+        gains = {part: (_parts(a)[part] - _parts(b)[part]) * (1 if faster else -1) for part in _PARTS}
+        part = max(gains, key=gains.__getitem__)
+        speed = f"{a.step_ms / b.step_ms:.2f} times as fast as" if faster else "slower than"
+        return f"B is {speed} A: {steps}. The largest change is {ms(gains[part])} in {_PARTS[part]}."
+
+    @property
+    def differences(self) -> dict[str, list[Any]]:
+        """What was set up differently, by key: A's value, then B's."""
+        a, b = _setup(self.a), _setup(self.b)
+        keys = [key for key in a | b if not key.startswith("telemetry.")]
+        return {key: [a.get(key), b.get(key)] for key in keys if a.get(key) != b.get(key)}
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "verdict": self.headline,
+            "speedup": round(self.a.step_ms / self.b.step_ms, 4),
+            "differences": self.differences,
+            "a": self.reports[0].to_json(),
+            "b": self.reports[1].to_json(),
+        }
+
+    def show(self, console: Console) -> None:
+        console.print(Text(self.headline, style="bold"))
+        for label, report in zip("AB", self.reports, strict=True):
+            about = [f"{printable(report.run.folder)}: {report.setting}.", report.headline]
+            terminal.labelled(
+                console, [(label, line) for line in about + report.faults + report.notes], "cyan"
+            )
+        console.print()
+        console.print(terminal.table(["", "A", "B", "change"], self._rows()))
+
+    def _rows(self) -> list[list[str]]:
+        a, b = self.a, self.b
+        times = [("step", a.step_ms, b.step_ms), ("exposed", a.exposed_ms, b.exposed_ms)]
+        times += [(label, _parts(a)[part], _parts(b)[part]) for part, label in _PARTS.items()]
+        rows = [[label, ms(x), ms(y), f"{'+' if y > x else ''}{ms(y - x)}"] for label, x, y in times]
+        rows.append(["late rank", *(str(x.straggler.rank) if x.straggler else "none" for x in (a, b))])
+        rows.append(["buckets", *(str(len(x.buckets)) for x in (a, b))])
+        rows.append(
+            ["bytes a step", *(size(sum(k.bytes for k in x.buckets) + x.extra_bytes) for x in (a, b))]
+        )
+        return rows + [
+            [printable(cell, 60) for cell in (key, *pair)] for key, pair in self.differences.items()
+        ]
+
+
+def _analysis(report: Report) -> Analysis:
+    if report.analysis is None:
+        raise GradhooksError(f"{report.run.folder} has no steps, so there is nothing to compare.")
+    return report.analysis
+
+
+def _parts(analysis: Analysis) -> dict[str, float]:
+    return analysis.phases_ms | {"wire": analysis.wire_ms, "late": analysis.late_ms}
+
+
+def _setup(analysis: Analysis) -> dict[str, Any]:
+    model = analysis.model
+    facts = {"model": model["name"], "ranks": analysis.attempt.world, "device": model["device"]}
+    return facts | {"carried by": model["transport"]} | dotted(model["config"])
+
+
+def _error(analysis: Analysis) -> float:
+    """The standard error of the median step, from the steps' quartiles."""
+    low, high = np.quantile(np.median(analysis.steady["end"], axis=1), [0.25, 0.75])
+    return float(0.93 * (high - low) / np.sqrt(len(analysis.steady)))

@@ -1,0 +1,96 @@
+"""Parses single lines of a rank's file, and refuses those that later code could trip over."""
+
+import json
+import math
+import struct
+from operator import itemgetter
+from typing import Any
+
+STEP_COLUMNS = (
+    "step",
+    "plan",
+    "time",
+    "forward_start",
+    "forward_wait",
+    "forward_end",
+    "backward_start",
+    "backward_end",
+    "end",
+    "exposed_ms",
+    "extra_bytes",
+)
+OPTIONAL_COLUMNS = ("backward_cpu_ms", "skipped_steps", "skipped_step_ms", "skipped_max_ms")
+COLUMNS = (*STEP_COLUMNS, *OPTIONAL_COLUMNS, "has_buckets", "offset")
+
+_step_values = itemgetter(*STEP_COLUMNS)
+_pack = struct.Struct(f"{len(COLUMNS)}d").pack
+_decode = json.JSONDecoder().decode
+_NOTHING_SKIPPED = {"steps": 0, "step_ms": 0, "max_step_ms": 0}
+
+_NUMBER = (int, float)
+_MAYBE_NUMBER = (int, float, type(None))
+_TIMING = {"index": int, "last": str} | dict.fromkeys(
+    ("bytes", "ready", "launched", "started", "finished"), _NUMBER
+)
+_PARAMETER = {"name": str, "bytes": int, "dtype": str} | dict.fromkeys(
+    ("ready", "dense_ready", "row_bytes"), _MAYBE_NUMBER
+)
+_SHAPES: dict[str, dict[str, Any]] = {
+    "start": {"run_id": str, "attempt": int, "world": int, "host": str}
+    | {"time": _NUMBER, "clock_offset": _NUMBER},
+    "model": {"model": int, "name": str, "device": str, "transport": str, "config": dict},
+    "plan": {"model": int, "plan": int, "strategy": str, "buckets": [{"bytes": int, "parameters": [str]}]},
+    "profile": {"model": int, "step": int, "backward_ms": _NUMBER, "parameters": [_PARAMETER]},
+    "event": {"time": _NUMBER, "level": str, "message": str, "ranks": [int]},
+    "span": {"name": str, "time": _NUMBER, "duration_ms": _NUMBER},
+    "dropped": {"counts": dict},
+    "step": {"model": int},
+}
+
+DAMAGED = (ValueError, KeyError, TypeError, struct.error, RecursionError, OverflowError)
+"""What the functions here raise for a line that is torn or malformed."""
+
+
+def parse(line: bytes) -> dict[str, Any]:
+    """One record. A step's buckets, which are most of a file, are not read: `buckets` is a bool."""
+    cut = line.find(b',"buckets":[') if line.startswith(b'{"kind":"step",') else -1
+    # The shortcut holds if the buckets are the line's last field, and are closed just once.
+    if cut > 0 and line.endswith(b"]}\n") and line.find(b"]", cut) == len(line) - 3:
+        record = _decode(line[:cut].decode() + "}")
+        record["buckets"] = len(line) > cut + 15
+    else:
+        record = _decode(line.decode())
+    if not _fits(record, _SHAPES.get(record["kind"], {})):
+        raise ValueError("a field is missing or of the wrong type")
+    return record
+
+
+def step_row(record: dict[str, Any], offset: int) -> bytes:
+    """A step as doubles, in the order of `COLUMNS`. `offset` is where its line begins."""
+    skipped = record.get("skipped", _NOTHING_SKIPPED)
+    return _pack(
+        *_step_values(record),
+        record.get("backward_cpu_ms", math.nan),
+        skipped["steps"],
+        skipped["step_ms"],
+        skipped["max_step_ms"],
+        bool(record["buckets"]),
+        offset,
+    )
+
+
+def bucket_timings(line: bytes) -> list[dict[str, Any]]:
+    """The buckets of a step's line, in the plan's order; none if they are damaged."""
+    try:
+        timings = json.loads(line)["buckets"]
+        return sorted(timings, key=itemgetter("index")) if _fits(timings, [_TIMING]) else []
+    except DAMAGED:
+        return []
+
+
+def _fits(value: Any, shape: Any) -> bool:
+    if isinstance(shape, dict):
+        return isinstance(value, dict) and all(_fits(value.get(key), part) for key, part in shape.items())
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(_fits(item, shape[0]) for item in value)
+    return isinstance(value, shape) and (not isinstance(value, _NUMBER) or abs(value) < 1e15)

@@ -1,0 +1,104 @@
+"""What went wrong in a run, and what its folder lacks."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradhooks.errors import name_ranks
+from gradhooks.report.analysis import WARM_UP_STEPS, Analysis
+from gradhooks.report.run import Attempt, Run
+from gradhooks.report.text import count, printable
+from gradhooks.telemetry.sampling import EVERY_STEP_UNTIL, STRIDE
+
+SHOWN_EVENTS = 5
+_DROPPED = {
+    "disk": "records, as the disk was full or could not be written",
+    "queue": "records, as they came faster than the disk took them",
+    "malformed": "records that could not be encoded",
+    "buckets": "steps' bucket timings, to keep within the size bound",
+    "spans": "spans, to keep within the size bound",
+    "plans": "plans or profiles, to keep within the size bound",
+    "events": "warnings, to keep within the size bound",
+}
+
+
+def faults(run: Run) -> list[str]:
+    """The ranks' errors and warnings, errors first. Of many, the earliest, as the later ones follow."""
+    events = [(n, event) for n, attempt in enumerate(run.attempts) for event in attempt.events.values()]
+    events.sort(key=lambda item: (item[1]["level"] != "error", -item[0], item[1]["time"]))
+    found = []
+    for number, event in events[:SHOWN_EVENTS]:
+        when = f" in attempt {number}" if len(run.attempts) > 1 else ""
+        said = f"{printable(event['level'], 20).capitalize()} on {name_ranks(event['said'])}{when}"
+        found.append(f"{said}: {printable(' '.join(event['message'].splitlines()), 600)}")
+    if rest := len(events) - len(found):
+        found.append(f"{count(rest, 'more warning')} or errors: see the rank files.")
+    return found
+
+
+def missing(run: Run, analysis: Analysis | None) -> list[str]:
+    notes = list(run.problems)
+    if run.torn:
+        notes.append(f"The last line of {name_ranks(run.torn)} is torn, and was skipped.")
+    if damaged := +run.damaged:
+        notes.append(f"Skipped {count(damaged.total(), 'torn or damaged line')} of {name_ranks(damaged)}.")
+    if len(run.attempts) > 1:
+        steps = ", ".join(f"{attempt.steps:,}" for attempt in run.attempts[:20])
+        which = f" The figures are for attempt {run.attempts.index(analysis.attempt)}." if analysis else ""
+        restarts = count(len(run.attempts) - 1, "restart")
+        notes.append(f"The job had {restarts}. Steps made in each attempt, from attempt 0: {steps}.{which}")
+    for number, attempt in list(enumerate(run.attempts))[-5:]:
+        prefix = f"Attempt {number}: " if len(run.attempts) > 1 else ""
+        notes += [prefix + note for note in (*_absent(attempt), *_stopped(attempt), *_dropped(attempt))]
+    return notes + (list(_basis(analysis)) if analysis else [])
+
+
+def _absent(attempt: Attempt) -> Iterator[str]:
+    if absent := set(range(attempt.world)) - attempt.starts.keys():
+        yield f"Telemetry is missing for {name_ranks(absent)} of {attempt.world}. A late rank could be there."
+    stepped = {int(rank) for wrapper in attempt.wrappers.values() for rank in wrapper.table.ranks}
+    if stepped and (idle := attempt.starts.keys() - stepped):
+        yield f"All steps are missing for {name_ranks(idle)}."
+
+
+def _stopped(attempt: Attempt) -> Iterator[str]:
+    tables = [wrapper.table for wrapper in attempt.wrappers.values() if len(wrapper.table)]
+    if not tables:
+        return
+    table = max(tables, key=len)
+    last = table.steps[len(table) - 1 - np.argmax(table.present[::-1], axis=0)]
+    early = defaultdict(list)
+    for rank, step in zip(table.ranks.tolist(), last.tolist(), strict=True):
+        if step < last.max():
+            early[step].append(rank)
+    if early:
+        ranks = name_ranks(early[min(early)])
+        yield f"Steps after {min(early):,} are missing for {ranks}; others reach step {last.max():,}."
+
+
+def _dropped(attempt: Attempt) -> Iterator[str]:
+    totals: Counter[str] = Counter()
+    ranks = defaultdict(list)
+    for rank, counts in attempt.dropped.items():
+        for why, number in counts.items():
+            if why in _DROPPED and isinstance(number, int):
+                totals[why] += number
+                ranks[why].append(rank)
+    for why, number in totals.items():
+        yield f"{name_ranks(ranks[why]).capitalize()} left out {number:,} or more {_DROPPED[why]}."
+
+
+def _basis(analysis: Analysis) -> Iterator[str]:
+    table = analysis.wrapper.table
+    if left_out := set(table.ranks.tolist()) - set(analysis.steady.ranks.tolist()):
+        yield f"The figures leave out {name_ranks(left_out)}, for having too few steps."
+    if analysis.steady.steps[-1] < WARM_UP_STEPS:
+        yield "The run is short, so its figures may still reflect warm-up."
+    if len(analysis.steady) < 0.75 * len(analysis.settled):
+        share = f"{len(analysis.steady)} of {len(analysis.settled)} steps"
+        yield f"The plan changed during the run. The figures are for the most used plan, on {share}."
+    if np.nansum(table["skipped_steps"]):
+        yield f"After step {EVERY_STEP_UNTIL:,}, one step in {STRIDE} is on disk."
+    if analysis.wire is None and analysis.attempt.world > 1:
+        yield "Bucket timings are missing, so no bucket is named and nothing is predicted."

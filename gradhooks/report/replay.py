@@ -1,0 +1,186 @@
+"""What if: the recorded step under another config, link or number of ranks.
+
+A prediction is the measured step plus the difference that the cost model sees between the two cases,
+so whatever the model leaves out of both stays as measured.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from gradhooks import strategies
+from gradhooks.config import Config, plugins
+from gradhooks.config.layers import Layers, dotted
+from gradhooks.errors import ConfigError, GradhooksError
+from gradhooks.report import text
+from gradhooks.report.analysis import Analysis
+from gradhooks.report.buckets import fit_link
+from gradhooks.report.network import USUAL_LATENCY_MS, Network, codec_ms, sent_bytes
+from gradhooks.report.run import Record
+from gradhooks.strategies.base import ParameterInfo
+from gradhooks.strategies.cost import Link, finish_time
+
+ERROR = "On CPU ranks, predicted steps have been within 20% of measured ones. See docs/report.md."
+_MODELLED = ("overlap", "strategy.", "codec.")
+_SPLIT_FROM_BYTES = 1 << 20
+
+
+class NoPrediction(GradhooksError):
+    """The run does not hold what this prediction needs."""
+
+
+@dataclass(frozen=True)
+class Scenario:
+    settings: Mapping[str, Any] = field(default_factory=dict)  # by dotted config key
+    link: float | None = None  # bits a second
+    ranks: int | None = None
+
+    def __str__(self) -> str:
+        shown = {key: str(v).lower() if isinstance(v, bool) else v for key, v in self.settings.items()}
+        parts = [f"{key}={value}" for key, value in shown.items()]
+        parts += [f"a {text.rate(self.link)} link"] if self.link else []
+        parts += [text.count(self.ranks, "rank")] if self.ranks else []
+        return ", ".join(parts)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    scenario: Scenario
+    step_ms: float
+    exposed_ms: float
+    buckets: int
+    lossy: bool
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    buckets: list[tuple[float, int, list[str]]]  # when each is ready, its bytes and its parameters
+    extra_bytes: float  # each rank's own, which it sends to all the others after the buckets
+
+
+class Replay:
+    """Raises `NoPrediction` if the run has no bucket timings."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        if analysis.wire is None:
+            raise NoPrediction("nothing can be predicted, since no steady step has bucket timings.")
+        self.analysis, self.wire = analysis, analysis.wire
+        self.ranks = analysis.attempt.world
+        self.cuda = analysis.model["device"].startswith("cuda")
+        self.config = _with_settings(analysis.model["config"], {})
+        profile = analysis.wrapper.profile or {"parameters": []}
+        self.profile = {parameter["name"]: parameter for parameter in profile["parameters"]}
+        self.stretch = self.wire.backward_ms / max(profile.get("backward_ms", 1), 0.001)
+        buckets = [(b.ready_ms, b.bytes, b.parameters) for b in self.wire.buckets]
+        self.recorded = _Schedule(buckets, analysis.extra_bytes)
+        self.network = self._fit()
+        self._baseline_ms = self._exposed(self.recorded, self.config, self.network, self.ranks)
+
+    def predict(self, scenario: Scenario) -> Prediction:
+        for key in scenario.settings:
+            if not key.startswith(_MODELLED) or key == "strategy.plan":
+                raise NoPrediction(f"the effect of {key} is not predicted. Try strategy, codec or overlap.")
+        config = _with_settings(self.analysis.model["config"], scenario.settings)
+        if config.codec.name != self.config.codec.name and config.codec.name not in plugins.BUILT_IN["codec"]:
+            raise NoPrediction(f"what the codec {config.codec.name} sends is not known. Measure it instead.")
+        ranks = scenario.ranks or self.ranks
+        if self.ranks == 1 and ranks > 1 and scenario.link is None:
+            raise NoPrediction("a run on one rank says nothing of the link. Give its speed with --link.")
+        network = replace(self.network, bits_per_second=scenario.link) if scenario.link else self.network
+        replans = any(key.startswith("strategy.") for key in scenario.settings)
+        schedule = self._plan(config, network.link(ranks), ranks) if replans else self.recorded
+        change = self._exposed(schedule, config, network, ranks) - self._baseline_ms
+        change = max(change, -self.analysis.wire_ms)
+        change = max(change + self._jitter(ranks) - self._jitter(self.ranks), -self.analysis.exposed_ms)
+        step_ms, exposed_ms = self.analysis.step_ms + change, self.analysis.exposed_ms + change
+        lossy = config.codec.name not in ("none", self.config.codec.name)
+        return Prediction(scenario, max(step_ms, 0.001), exposed_ms, len(schedule.buckets), lossy)
+
+    def _fit(self) -> Network:
+        usual = USUAL_LATENCY_MS["cuda" if self.cuda else "cpu"]
+        if self.ranks == 1:
+            return Network(usual, 1.0, self.cuda)
+        sizes = [self._sent(self.config, b.bytes, b.parameters) for b in self.wire.buckets]
+        times = [
+            max(b.wire_ms - codec_ms(self.config.codec, b.bytes, self.cuda), b.wire_ms / 4)
+            for b in self.wire.buckets
+        ]
+        return Network.behind(fit_link(sizes, times, usual), self.ranks, self.cuda)
+
+    def _sent(self, config: Config, nbytes: int, names: list[str]) -> float:
+        if config.codec.name == "none":
+            return nbytes
+        known = [self.profile[name] for name in names if name in self.profile]
+        if not (whole := sum(p["bytes"] for p in known)):
+            return sent_bytes(config.codec, nbytes, "float32")
+        return nbytes * sum(sent_bytes(config.codec, p["bytes"], p["dtype"]) for p in known) / whole
+
+    def _exposed(self, schedule: _Schedule, config: Config, network: Network, ranks: int) -> float:
+        """The modelled time from the end of backward's own work to the end of the reduction."""
+        if ranks == 1:
+            return 0.0
+        link, backward = network.link(ranks), self.wire.backward_ms
+        coding = [codec_ms(config.codec, nbytes, self.cuda) for _, nbytes, _ in schedule.buckets]
+        queue = [
+            ((ready if config.overlap else backward) + work / 2, round(self._sent(config, nbytes, names)))
+            for (ready, nbytes, names), work in zip(schedule.buckets, coding, strict=True)
+        ]
+        # The codec's work shares a core with backward, so overlap cannot hide it.
+        end = max(finish_time(queue, link) + sum(coding[-1:]) / 2, backward + sum(coding))
+        # A gather sends each byte to ranks - 1 peers, which is ranks / 2 times what an all-reduce does.
+        # The planner stops gathering rows where reducing everything would be cheaper.
+        gathered = min(
+            schedule.extra_bytes * ranks / 2, sum(p["bytes"] for p in self.profile.values()) or 1e18
+        )
+        return end - backward + (link.time(round(gathered)) if gathered else 0.0)
+
+    def _plan(self, config: Config, link: Link, ranks: int) -> _Schedule:
+        if not self.profile:
+            raise NoPrediction("another strategy cannot be replayed: the run ended before it was profiled.")
+        splits = config.strategy.name == "auto" and config.strategy.split_embeddings
+        parameters, extra_bytes = [], 0.0
+        for name, timing in self.profile.items():
+            ready = timing.get("ready")
+            if splits and _worth_splitting(timing, ranks):
+                extra_bytes += timing["row_bytes"]
+                if (ready := timing.get("dense_ready")) is None:
+                    continue
+            ready_ms = self.wire.backward_ms if ready is None else ready * self.stretch
+            parameters.append(ParameterInfo(name, timing["bytes"], timing["dtype"], ready_ms=ready_ms))
+        parameters.sort(key=lambda parameter: parameter.ready_ms or 0.0)
+        moments = {parameter.name: parameter.ready_ms or 0.0 for parameter in parameters}
+        plan = strategies.make_plan(replace(config.strategy, plan=None), parameters, link)
+        buckets = [(max(moments[name] for name in b.names), b.nbytes, list(b.names)) for b in plan.buckets]
+        split_already = any(bucket.get("split") for bucket in (self.analysis.plan or {}).get("buckets", ()))
+        return _Schedule(buckets, extra_bytes + (0 if split_already else self.analysis.extra_bytes))
+
+    def _jitter(self, ranks: int) -> float:
+        """How far the slowest of so many ranks trails a typical one, if they vary as recorded."""
+        own = self.analysis.steady["end"] - self.analysis.steady.exposed
+        deviations = own - np.median(own, axis=1, keepdims=True)
+        return float(np.quantile(deviations, 0.5 ** (1 / ranks)))
+
+
+def _worth_splitting(timing: Record, ranks: int) -> bool:
+    rows = timing.get("row_bytes")
+    return rows is not None and timing["bytes"] >= max(_SPLIT_FROM_BYTES, rows * ranks)
+
+
+def _with_settings(recorded: Record, settings: Mapping[str, Any]) -> Config:
+    """The recorded config with these keys changed. No plugin that only the run names is ever imported."""
+    layers = Layers()
+    for key, value in dotted(recorded).items():
+        if key.startswith(_MODELLED) and key not in ("strategy.plan", "strategy.groups"):
+            try:
+                layers.add({key: value}, "the run's config")
+            except ConfigError:  # a key from a later release, or a plugin that is not installed here
+                continue
+    name = layers.given.get("strategy.name", "auto")
+    if name == "groups" or name not in plugins.BUILT_IN["strategy"]:
+        del layers.given["strategy.name"]
+        if "strategy.name" not in settings and any(key.startswith("strategy.") for key in settings):
+            raise NoPrediction(f"to replay the strategy {text.printable(name)}, name it with --strategy.")
+    layers.add(settings, "--set")
+    return layers.build()

@@ -1,0 +1,145 @@
+"""A run folder in memory. Step times are arrays; bucket timings and spans stay on disk until asked for."""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradhooks.report import lines
+from gradhooks.telemetry.folder import rank_file
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Table:
+    """One wrapper's steps. `table[column]` has a row for each step and a column for each rank."""
+
+    steps: np.ndarray
+    ranks: np.ndarray
+    values: np.ndarray  # [column, step, rank], NaN where a rank has no line for a step
+
+    @classmethod
+    def of(cls, packed: Mapping[int, bytes | bytearray]) -> "Table":
+        """From each rank's `lines.step_row`s."""
+        rows = {rank: _sound_rows(data) for rank, data in sorted(packed.items())}
+        rows = {rank: own for rank, own in rows.items() if len(own)}
+        steps = np.unique(np.concatenate([own[:, 0] for own in rows.values()] or [np.empty(0)]))
+        values = np.full((len(lines.COLUMNS), len(steps), len(rows)), np.nan)
+        for column, own in enumerate(rows.values()):
+            values[:, np.searchsorted(steps, own[:, 0]), column] = own.T
+        return cls(steps.astype(np.int64), np.array(list(rows), dtype=np.int64), values)
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, column: str) -> np.ndarray:
+        return self.values[lines.COLUMNS.index(column)]
+
+    @property
+    def present(self) -> np.ndarray:
+        return ~np.isnan(self["end"])
+
+    @property
+    def exposed(self) -> np.ndarray:
+        """All the time that a rank waited for communication, in forward as well as after backward."""
+        return self["exposed_ms"] + self["forward_wait"]
+
+    @property
+    def phases(self) -> dict[str, np.ndarray]:
+        """A rank's own work. With `exposed`, these add up to the step."""
+        return {
+            "before_forward": self["forward_start"],
+            "forward": self["backward_start"] - self["forward_start"] - self["forward_wait"],
+            "backward": self["backward_end"] - self["backward_start"],
+        }
+
+    def rows(self, chosen: np.ndarray) -> "Table":
+        return Table(self.steps[chosen], self.ranks, self.values[:, chosen])
+
+    def complete(self) -> "Table":
+        """Ranks can be compared only on steps that all have. Leave out ranks with few, then other steps."""
+        present = self.present
+        if present.all():
+            return self
+        kept = present.sum(axis=0) * 2 > present.sum(axis=0).max()
+        if not present[:, kept].all(axis=1).any():
+            kept = np.arange(len(self.ranks)) == present.sum(axis=0).argmax()
+        return Table(self.steps, self.ranks[kept], self.values[:, :, kept]).rows(present[:, kept].all(axis=1))
+
+
+def _sound_rows(data: bytes | bytearray) -> np.ndarray:
+    rows = np.frombuffer(data).reshape(-1, len(lines.COLUMNS))
+    sound = (np.abs(rows[:, : len(lines.STEP_COLUMNS)]) < 1e15).all(axis=1) & (rows[:, 0] >= 0)
+    return rows if sound.all() else rows[sound]
+
+
+@dataclass
+class Wrapper:
+    """One `DataParallel` in one attempt. What all ranks say alike is kept from the lowest that said it."""
+
+    number: int
+    table: Table = field(default_factory=lambda: Table.of({}))
+    model: Record = field(
+        default_factory=lambda: {"name": "?", "device": "?", "transport": "?", "config": {}}
+    )
+    plans: dict[int, Record] = field(
+        default_factory=dict
+    )  # each with the `model` record of its time, as "of"
+    profile: Record | None = None
+
+
+@dataclass
+class Attempt:
+    """One start or restart of the job."""
+
+    starts: dict[int, Record] = field(default_factory=dict)  # by rank
+    wrappers: dict[int, Wrapper] = field(default_factory=dict)
+    events: dict[tuple[str, str], Record] = field(default_factory=dict)  # each with the ranks that "said" it
+    spans: dict[int, array] = field(default_factory=dict)  # by rank: time, then file offset, of each
+    dropped: dict[int, Record] = field(default_factory=dict)
+
+    @property
+    def world(self) -> int:
+        return max(max(start["world"], rank + 1) for rank, start in self.starts.items())
+
+    @property
+    def order(self) -> tuple[float, int]:
+        first = min((start["time"] + start["clock_offset"] for start in self.starts.values()), default=0)
+        return first, max(start["attempt"] for start in self.starts.values())
+
+    @property
+    def steps(self) -> int:
+        """How many steps the busiest wrapper made, written one by one or not."""
+        tables = [wrapper.table for wrapper in self.wrappers.values() if len(wrapper.table)]
+        return max((int(table.steps[-1]) + 1 for table in tables), default=0)
+
+    def origins(self, table: Table) -> np.ndarray:
+        """When each rank's steps began, as Unix time on rank 0's clock."""
+        return table["time"] + np.array([self.starts[rank]["clock_offset"] for rank in table.ranks])
+
+
+@dataclass
+class Run:
+    folder: Path
+    attempts: list[Attempt] = field(default_factory=list)
+    torn: list[int] = field(default_factory=list)  # ranks whose file ends in mid-line
+    damaged: Counter[int] = field(default_factory=Counter)  # lines that could not be read, by rank
+    problems: list[str] = field(default_factory=list)
+
+    def lines_at(self, rank: int, offsets: Iterable[float]) -> list[bytes]:
+        found = []
+        with open(rank_file(self.folder, rank), "rb") as file:
+            for offset in offsets:
+                file.seek(int(offset))
+                found.append(file.readline())
+        return found
+
+    def buckets(self, table: Table, row: int, column: int) -> list[Record]:
+        """One rank's bucket timings in one step."""
+        [line] = self.lines_at(int(table.ranks[column]), [table["offset"][row, column]])
+        return lines.bucket_timings(line)
