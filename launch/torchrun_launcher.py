@@ -73,7 +73,8 @@ class TorchrunLauncher:
         command += [str(self._scratch / f"failed-{node}.json"), *self._rendezvous(node, port)]
         command += [f"--nnodes={len(job.layout)}", f"--nproc-per-node={job.layout[node]}"]
         command += [f"--max-restarts={job.max_restarts}", f"--log-dir={self._scratch / 'torchrun'}"]
-        command += ["--no-python", "sh", "-c", _REDIRECT, str(self._scratch), *self._launch.command()]
+        rank = ["sh", "-c", _REDIRECT, str(self._scratch), *self._launch.command()]
+        command += ["--no-python", *(word.replace("$", "$$") for word in rank)]  # torchrun expands $
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "bufsize": 0}
         agent = self._guard.start(command, env=self._environment(node), **pipes)
         stream = agent.stdout
