@@ -33,6 +33,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
 }
 SECTIONS = ("strategy", "codec", "telemetry", "watchdog")
 _SHORTHAND = {"strategy": "strategy.name", "codec": "codec.name", "telemetry": "telemetry.enabled"}
+_SYNONYMS = {"bucket_cap_mb": "bucket_size", "timeout": "abort_after", "compression": "codec", "type": "name"}
 _MAX_PROBLEMS = 10
 
 
@@ -105,15 +106,20 @@ def _keys_of(section: str) -> list[str]:
 def _advice(key: str) -> str:
     """The nearest key, which may be in another section, and the keys that are valid in this place."""
     section, _, leaf = key[:80].rpartition(".")
+    nearest = _nearest(section, _SYNONYMS.get(leaf, leaf))
+    advice = f'Did you mean "{nearest}"? ' if nearest else ""
+    if section and nearest in ("transport", "overlap"):
+        advice += "It goes above the first section. "
+    here = _keys_of(section) or ["transport", "overlap", *SECTIONS]
+    place = f"of [{section}]" if section in SECTIONS else "at the top"
+    return f"{advice}The keys {place} are {', '.join(here)}."
 
+
+def _nearest(section: str, leaf: str) -> str | None:
     def likeness(known: str) -> float:
         home, _, name = known.rpartition(".")
         near = 0.15 * difflib.SequenceMatcher(None, section, home).ratio()
         return difflib.SequenceMatcher(None, leaf, name).ratio() + near
 
     nearest = max([*PARSERS, *SECTIONS], key=likeness)
-    here = _keys_of(section) or ["transport", "overlap", *SECTIONS]
-    advice = f'Did you mean "{nearest}"? ' if likeness(nearest) >= 0.6 else ""
-    if advice and section and nearest in ("transport", "overlap"):
-        advice += "It goes above the first section. "
-    return f"{advice}The keys {f'of [{section}]' if section in SECTIONS else 'at the top'} are {', '.join(here)}."
+    return nearest if likeness(nearest) >= 0.65 else None

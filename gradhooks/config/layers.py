@@ -25,12 +25,19 @@ class Layers:
 
     def add(self, data: Any, source: str, folder: Path | None = None) -> None:
         """A relative plan is looked for in `folder`, or else in the working directory."""
-        for key, value in flatten(data, source).items():
-            if key == "strategy.plan" and value is not None:
-                value = os.path.abspath(os.path.join(folder or "", value))
-            elif key.endswith(".options"):
-                value = self.given.get(key, {}) | value
-            self.given[key], self.source[key] = value, source
+        flat = flatten(data, source)
+        if flat.get("strategy.plan"):
+            flat["strategy.plan"] = os.path.abspath(os.path.join(folder or "", flat["strategy.plan"]))
+        self.update(flat, source)
+
+    def update(self, flat: Mapping[str, Any], source: str) -> None:
+        """Dotted keys whose values have been parsed already."""
+        for key, value in flat.items():
+            self.given[key] = self.given.get(key, {}) | value if key.endswith(".options") else value
+            self.source[key] = source
+
+    def add_config(self, config: Config) -> None:
+        self.add(_with_size_unit(to_dict(config)), "config")
 
     def add_file(self, path: str | os.PathLike[str]) -> None:
         file = Path(os.path.expanduser(path))
@@ -69,7 +76,7 @@ class Layers:
         return Config(strategy=strategy, codec=codec, telemetry=telemetry, watchdog=watchdog, **tables)
 
     def _ordered(self, watchdog: WatchdogConfig) -> WatchdogConfig:
-        """The warning has to come before the abort. If only the abort was set, the warning follows it down."""
+        """The warning must come first. If only the abort was set, the warning follows it down."""
         warn, abort = watchdog.warn_after, watchdog.abort_after
         if "watchdog.warn_after" not in self.given and abort <= warn:
             return dataclasses.replace(watchdog, warn_after=abort / 2)
@@ -81,6 +88,10 @@ class Layers:
                 "Lower warn_after or raise abort_after.",
             )
         return watchdog
+
+    def as_json(self) -> dict[str, Any]:
+        """Only the keys given, in sections."""
+        return _with_size_unit(_as_json(_nest(self.given)))
 
     def require_plan(self) -> None:
         plan = self.given.get("strategy.plan")
@@ -96,7 +107,7 @@ def load(
     """`config` over the file that GRADHOOKS_CONFIG names over `defaults`. A `Config` sets every key."""
     layers = Layers()
     if isinstance(config, Config):
-        layers.add(_with_size_unit(to_dict(config)), "config")
+        layers.add_config(config)
         return layers.build()
     layers.add(defaults, "DataParallel's arguments")
     layers.add_environment()
@@ -121,7 +132,7 @@ def combine(path: str | os.PathLike[str] | None, settings: Sequence[str]) -> dic
         layers.add_setting(setting)
     layers.build()
     layers.require_plan()
-    return _with_size_unit(_as_json(_nest(layers.given)))
+    return layers.as_json()
 
 
 def to_dict(config: Config) -> dict[str, Any]:

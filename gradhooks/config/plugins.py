@@ -57,6 +57,7 @@ def resolve(kind: Kind, name: str) -> type:
         ) from error
     if not inspect.isclass(found) or inspect.isabstract(found) or not hasattr(found, _METHOD[kind]):
         raise ConfigError(
-            f'{kind}.name: "{reference}" is not a {kind}. Subclass {_BASE[kind]} and define {_METHOD[kind]}().'
+            f'{kind}.name: "{reference}" is not a {kind}. '
+            f"Subclass {_BASE[kind]} and define {_METHOD[kind]}()."
         )
     return found

@@ -38,6 +38,8 @@ _FALSE = ("false", "no", "off", "0")
 
 def show(value: Any) -> str:
     """A value as it would be typed, short enough for one line of a message."""
+    if isinstance(value, int) and value.bit_length() > 200:
+        return "this number"
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, str | bool | None) else repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
@@ -56,7 +58,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def _text(value: Any) -> str:
-    """A scalar as lower-case text. Anything else, or anything absurdly long, gives text that no parser takes."""
+    """A scalar as lower-case text. Anything else, or anything very long, is text that no parser takes."""
     scalar = isinstance(value, str) or (isinstance(value, Real) and not abs(value) > 1e100)
     text = str(value).strip().lower() if scalar or value == math.inf else "?"
     return text if len(text) <= 200 else "?"
@@ -99,8 +101,7 @@ def size(value: Any) -> int:
         raise ValueError(f'{show(value)} is not a size. Write it like "4 MiB", "0.5 MiB" or 4194304.')
     number, unit = _number(match[1]), match[2]
     if unit not in _SIZE_UNITS:
-        nearest = difflib.get_close_matches(unit, ["kib", "mib", "gib"], n=1, cutoff=0)[0]
-        guess = f"{match[1]} {nearest[0].upper()}iB"
+        guess = f"{match[1]} {unit[0].upper() if unit[0] in 'kg' else 'M'}iB"
         raise ValueError(
             f'{show(value)} has an unknown unit. Did you mean "{guess}"? Use B, KiB, MiB or GiB.'
         )

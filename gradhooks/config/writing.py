@@ -16,9 +16,9 @@ def dumps(tables: Mapping[str, Any], suffix: str = ".toml") -> str:
     if suffix.lower() == ".json":
         return json.dumps(readable, indent=2) + "\n"
     if suffix.lower() in (".yaml", ".yml"):
-        import yaml
+        from gradhooks.config.yaml_text import format_yaml
 
-        return yaml.safe_dump(readable, sort_keys=False)
+        return format_yaml(readable)
     sections = {name: table for name, table in readable.items() if isinstance(table, dict)}
     blocks = [_toml_lines({key: value for key, value in readable.items() if key not in sections})]
     blocks += [f"[{name}]\n{_toml_lines(table)}" for name, table in sections.items()]

@@ -22,6 +22,10 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes any text that either PyYAML or `_Loader` would take for something else."""
+
+
 for _tag, _pattern in {
     "null": r"~|null|",
     "bool": r"true|false",
@@ -29,12 +33,19 @@ for _tag, _pattern in {
     "float": r"[-+]?(0|[1-9][0-9]*)(\.[0-9]*(e[-+]?[0-9]+)?|e[-+]?[0-9]+)",
     "merge": r"<<",
 }.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$", re.I), None)
+    for _class in (_Loader, _Dumper):
+        _class.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$", re.I), None)
+
+
+def format_yaml(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False)
 
 
 def parse_yaml(text: str) -> Any:
     """The data of one YAML document, or a `ValueError` that names the line."""
-    text = text.expandtabs(4)
+    indents = re.findall(r"^([ \t]+)[^\s#]", text, re.MULTILINE)
+    spaces = [len(indent) for indent in indents if "\t" not in indent]
+    text = text.expandtabs(min(spaces, default=4))  # among lines indented by spaces, a tab is one level
     try:
         _check_expansion(text)
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]

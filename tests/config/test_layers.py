@@ -1,0 +1,111 @@
+import json
+import subprocess
+import sys
+import tomllib
+
+import pytest
+from typer.testing import CliRunner
+
+from gradhooks.cli import app
+from gradhooks.config import Config, combine, first_difference, load, plugins, to_dict
+from gradhooks.errors import ConfigError
+
+PLUGIN = "class Halves:\n    def buckets(self, parameters, link): ...\n"
+
+
+def test_the_argument_wins_over_the_environment_over_defaults(write, monkeypatch):
+    text = 'overlap = false\n[strategy]\nname = "layer"\ndepth = 2\noptions = {a = 1, b = 1}'
+    monkeypatch.setenv("GRADHOOKS_CONFIG", str(write("env.toml", text)))
+    defaults = {"strategy": {"depth": 9, "bucket_size": 2048}}
+    config = load({"strategy": {"name": "size", "options": {"b": 2}}}, defaults=defaults)
+    strategy = config.strategy
+    assert (config.overlap, strategy.name, strategy.depth, strategy.bucket_size) == (False, "size", 2, 2048)
+    assert strategy.options == {"a": 1, "b": 2}
+    assert load(Config(), defaults=defaults) == Config()
+    assert combine(None, ["strategy.depth=3"])["overlap"] is False
+
+
+def test_a_bad_file_in_the_environment_says_where_it_came_from(monkeypatch):
+    monkeypatch.setenv("GRADHOOKS_CONFIG", "absent.toml")
+    with pytest.raises(ConfigError, match="GRADHOOKS_CONFIG"):
+        load()
+
+
+def test_combine_keeps_only_what_was_given(write):
+    settings = [
+        "Codec.Rank = 2",
+        "codec.rank=3",
+        'strategy.groups=[["*.bias"]]',
+        "strategy=groups",
+        "codec.options.K=1",
+    ]
+    assert combine(write("a.yaml", "codec: {name: powersgd, rank: 1}"), settings) == {
+        "codec": {"name": "powersgd", "rank": 3, "options": {"K": 1}},
+        "strategy": {"name": "groups", "groups": [["*.bias"]]},
+    }
+
+
+@pytest.mark.parametrize(
+    "setting", ["overlap", "=1", "overlap=perhaps", "strategy.groups=[[", "strategy.plan=absent"]
+)
+def test_bad_settings(setting):
+    with pytest.raises(ConfigError, match="--set"):
+        combine(None, [setting])
+
+
+def test_a_plan_is_relative_to_its_config(write, monkeypatch, tmp_path):
+    plan, other = write("job/plan.json", "{}"), write("plan.json", "{}")
+    write("job/a.toml", 'strategy.plan = "plan.json"')
+    monkeypatch.chdir(tmp_path)
+    assert load("job/a.toml").strategy.plan == combine("job/a.toml", [])["strategy"]["plan"] == str(plan)
+    assert combine("job/a.toml", ["strategy.plan=plan.json"])["strategy"]["plan"] == str(other)
+    assert combine("job/a.toml", ["strategy.plan=none"])["strategy"]["plan"] is None
+
+
+def test_first_difference():
+    def difference(a, b):
+        return first_difference(to_dict(load(a)), to_dict(load(b)))
+
+    assert difference({"codec": "int8", "codec.rank": 1}, {}) == ("codec.name", "int8", "none")
+    assert difference({"telemetry.dir": "a", "strategy.plan": "/a"}, {"strategy.plan": "/b"}) is None
+    assert difference({"strategy.plan": "/a"}, {}) == ("strategy.plan", "/a", None)
+
+
+def test_plugins_by_entry_point_and_by_reference(write, monkeypatch, tmp_path):
+    write("halves_plugin.py", PLUGIN)
+    write("halves-1.dist-info/METADATA", "Name: halves\nVersion: 1\n")
+    write(
+        "halves-1.dist-info/entry_points.txt", "[gradhooks.strategies]\nTwo-Halves = halves_plugin:Halves\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    name = load({"strategy": "two-halves"}).strategy.name
+    assert plugins.resolve("strategy", name) is plugins.resolve("strategy", "halves_plugin:Halves")
+    for kind, name, message in [
+        ("strategy", "two_halfs", 'Did you mean "two_halves"'),
+        ("strategy", "halves_plugin:Thirds", "no attribute 'Thirds'"),
+        ("strategy", "no_such_module:Halves", "No module named"),
+        ("codec", "halves_plugin:Halves", "is not a codec"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            plugins.resolve(kind, name)
+
+
+def test_check_prints_the_config_and_warnings(write):
+    path = write("a.yaml", "STRATEGY: {bucket_size: 25, depth: 2}\nwatchdog: {abort_after: 7200}")
+    result = CliRunner().invoke(app, ["check", str(path)])
+    printed = tomllib.loads(result.stdout)
+    assert (printed["strategy"]["bucket_size"], printed["watchdog"]["abort_after"]) == ("25 B", "120 min")
+    assert 'Did you mean "25 MiB"' in result.stderr
+    assert 'strategy.depth: this has no effect while strategy.name is "auto"' in result.stderr
+    result = CliRunner().invoke(app, ["check", str(path), "--json", "--set", "codec=fp16"])
+    assert json.loads(result.stdout)["codec"]["name"] == "fp16"
+
+
+def test_check_fails_with_no_traceback_and_no_torch(write):
+    write("beside_config.py", PLUGIN)
+    path = write("a.toml", 'strategy = "beside_config:Halves"\ncodec = "beside_config:Absent"')
+    command = [sys.executable, "-X", "importtime", "-m", "gradhooks", "check", path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert f"{path}: codec.name: cannot load" in done.stderr
+    assert "Traceback" not in done.stderr and " torch\n" not in done.stderr
