@@ -71,7 +71,7 @@ class _Workspace:
         self.results = [
             self._tile(self.outer, s, piece) for s in _slices(0, world, together) for piece in pieces
         ]
-        self.scratch_size = max(tile.residual.numel() for tile in self.results)
+        self.scratch_size = max(tile.residual.numel() for tile in self.outgoing + self.results)
 
     def _tile(self, wire: _Wire, shards: slice, blocks: slice) -> _Tile:
         residual = self.residual[shards, blocks]
