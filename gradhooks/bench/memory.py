@@ -61,7 +61,7 @@ class _HostGauge:
         self.idle = self.peak()
 
     def peak(self) -> int:
-        """The most that was resident since the last call, less code, with shared pages divided among ranks."""
+        """The most resident since the last call, less code, with shared pages divided among ranks."""
         text = Path("/proc/self/status").read_text() + Path("/proc/self/smaps_rollup").read_text()
         kib = {name: int(value) for name, value in re.findall(r"^(\w+):\s+(\d+) kB", text, re.MULTILINE)}
         Path("/proc/self/clear_refs").write_text("5")

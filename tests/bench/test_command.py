@@ -1,0 +1,126 @@
+"""`gradhooks bench` on real ranks. These check what it measures, never how fast anything is."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from gradhooks.bench import link
+from gradhooks.errors import UnsupportedError
+
+BENCH = [sys.executable, "-m", "gradhooks", "bench", "--device", "cpu"]
+MIB = 1 << 20
+
+
+@pytest.fixture
+def namespaces():
+    try:
+        with link.places(2, 10**9):
+            pass
+    except UnsupportedError as error:
+        pytest.skip(str(error))
+
+
+def test_one_run_gives_times_weights_memory_and_telemetry(tmp_path):
+    options = [
+        "-w",
+        "tensors",
+        "-c",
+        "floor,ddp,gradhooks",
+        "--steps",
+        "4",
+        "--json",
+        "--out",
+        tmp_path / "run",
+    ]
+    done = subprocess.run([*BENCH, *options], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (entry,) = json.loads(done.stdout)["workloads"]
+    floor, ddp, ours = entry["contenders"]
+    assert len(ours["step_ms"]) == 4 and ours["speedup"]["ddp"] == ddp["median_ms"] / ours["median_ms"]
+    assert ours["weights_match"] and "match DDP's" in done.stderr
+    assert floor["weight_gap"] > 0.1  # so the check can tell a contender that does not reduce
+    if sys.platform == "linux":  # default DDP holds each gradient twice
+        assert floor["peak_bytes"] > 2 * entry["bytes"]
+        assert ddp["peak_bytes"] - floor["peak_bytes"] > 0.9 * entry["bytes"]
+    records = [json.loads(line) for line in (tmp_path / "run" / "rank-1.jsonl").read_text().splitlines()]
+    assert sum(record["kind"] == "step" for record in records) == 22 + 4
+
+
+SERVER = """
+import socket, time
+with socket.create_server(("10.0.0.1", 5000)) as server:
+    print(flush=True)
+    peer, start = server.accept()[0], time.monotonic()
+    peer.send(b"!")
+    received = len(peer.makefile("rb").read())
+    print(received, time.monotonic() - start)
+"""
+CLIENT = (
+    "import socket; s = socket.create_connection(('10.0.0.1', 5000)); s.recv(1); s.sendall(bytes(4 << 20))"
+)
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_the_link_carries_data_no_faster_than_its_rate(namespaces, world):
+    with (
+        link.places(world, 100 * 10**6) as places,
+        subprocess.Popen([*places[0].prefix, sys.executable, "-c", SERVER], stdout=subprocess.PIPE) as server,
+    ):
+        server.stdout.readline()
+        subprocess.run([*places[-1].prefix, sys.executable, "-c", CLIENT], check=True, timeout=60)
+        received, seconds = map(float, server.stdout.read().split())
+    assert received == 4 * MIB and received * 8 / seconds < 110 * 10**6
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_sigkill_leaves_no_rank_and_no_namespace(namespaces):
+    with psutil.Popen(
+        [*BENCH, "-w", "tensors", "-c", "ddp", "--steps", "100000", "--link", "2gbit"]
+    ) as bench:
+        try:
+            wait_until(lambda: len(bench.children(recursive=True)) >= 6)  # holders, ranks, and their jobs
+            family = bench.children(recursive=True)
+            networks = {os.readlink(f"/proc/{process.pid}/ns/net") for process in family}
+        finally:
+            bench.kill()
+    assert len(networks - {os.readlink("/proc/self/ns/net")}) == 2
+    wait_until(lambda: not any(map(alive, family)))  # nothing else holds a namespace that has no name
+
+
+def test_a_killed_rank_ends_the_benchmark_with_an_error():
+    command = [*BENCH, "-w", "tensors", "-c", "floor", "--steps", "100000"]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as bench:
+        try:
+            wait_until(lambda: bench.children())
+            bench.children()[0].kill()
+            assert "The benchmark failed on rank" in bench.communicate(timeout=60)[1]
+        finally:
+            if bench.poll() is None:
+                bench.kill()
+
+
+def test_without_the_right_to_make_namespaces_it_says_so(namespaces):
+    if not shutil.which("setpriv"):
+        pytest.skip("needs setpriv, to drop a capability")
+    command = ["setpriv", "--bounding-set=-sys_admin", *BENCH, "--link", "2gbit"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and "lacks the right" in done.stderr and "Traceback" not in done.stderr
