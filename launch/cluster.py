@@ -78,7 +78,8 @@ class Placement:
         try:
             for (index, worker), info in zip(workers.items(), ray.get(answers), strict=True):
                 self.nodes[index] = Node(worker, info)
-            self._ship([self.nodes[index] for index in missing])
+            if self._launch.address is not None:
+                self._ship([self.nodes[index] for index in missing])
         except RayError as error:
             raise LaunchError(
                 f"cannot start on a node (each needs this version of gradhooks): {last_line(error)}"
@@ -124,7 +125,7 @@ class Placement:
 
     def _ship(self, nodes: list[Node]) -> None:
         ours = shipping.fingerprint(self._launch)
-        apart = [node for node in nodes if node.info.fingerprint != ours]
+        apart = [node for node in nodes if ours is None or node.info.fingerprint != ours]
         ray.get([node.worker.receive.remote(self._parcel) for node in apart], timeout=10 * ANSWER_SECONDS)
 
     @cached_property

@@ -3,6 +3,8 @@
 import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -17,6 +19,8 @@ class Console:
 
         self._view = LiveView(folder)
         self._updated = 0.0
+        # Noted now, since the view replaces sys.stdout while it is up.
+        self._stdout, self._stderr = sys.stdout, sys.stderr
 
     def __enter__(self) -> "Console":
         self._view.__enter__()
@@ -28,29 +32,38 @@ class Console:
     def lines(self, lines: Lines) -> None:
         prefix = "[torchrun] " if lines.rank is None else f"[rank {lines.rank}] "
         text = lines.data.decode(errors="replace").removesuffix("\n")
-        self._write(prefix + text.replace("\n", f"\n{prefix}"), sys.stderr if lines.stderr else sys.stdout)
+        self._write(
+            prefix + text.replace("\n", f"\n{prefix}"), self._stderr if lines.stderr else self._stdout
+        )
 
     def notice(self, text: str) -> None:
-        self._write(f"gradhooks: {text}", sys.stderr)
+        self._write(f"gradhooks: {text}", self._stderr)
 
     def update(self) -> None:
         if time.monotonic() - self._updated >= UPDATE_SECONDS:
-            self._view.update()
+            with _surviving(self._stdout):
+                self._view.update()
             self._updated = time.monotonic()
 
     def _write(self, text: str, stream: TextIO) -> None:
-        if stream.isatty() and sys.stdout.isatty():
+        if stream.isatty() and self._stdout.isatty():
             self._view.print(text)
         else:
             write(text, stream)
 
 
 def write(text: str, stream: TextIO) -> None:
-    """A reader that has gone, as `head` does, or a full disk, is no reason to end the job."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    try:
+    with _surviving(stream):
         stream.write(text.encode(encoding, "replace").decode(encoding) + "\n")
         stream.flush()
+
+
+@contextmanager
+def _surviving(stream: TextIO) -> Iterator[None]:
+    """A reader that has gone, as `head` does, or a full disk, is no reason to end the job."""
+    try:
+        yield
     except OSError:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())

@@ -1,16 +1,20 @@
 """Gets the script's folder to nodes that do not see the driver's files."""
 
+import hashlib
 import io
 import os
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from .spec import Launch, LaunchError, absolute
 
 MAX_BYTES = 256 << 20
 MAX_FILES = 50_000
+_FILES_COMPARED = 2000
+_SOURCES = (".py", ".toml", ".yaml", ".yml")
 _SKIPPED_NAMES = ("__pycache__", "node_modules")
 _SKIPPED_MARKS = ("pyvenv.cfg", "conda-meta", "run.json")  # environments and run folders
 
@@ -28,14 +32,19 @@ def script_path(launch: Launch) -> Path | None:
     return None if launch.job.module else absolute(launch.cwd / launch.job.script)
 
 
-def fingerprint(launch: Launch) -> tuple[int, ...] | None:
-    """Equal on two machines if they see the same working directory and script, and not mere copies."""
+def fingerprint(launch: Launch) -> str | None:
+    """Equal on two machines that see the same working directory and sources.
+
+    The script alone will not do: machines cloned from one disk agree on it, whatever was edited beside it.
+    """
+    folder, script = _folder(launch), script_path(launch)
+    nearby = islice(_files(folder), _FILES_COMPARED) if folder else []
+    sources = [path for path in nearby if path.suffix in _SOURCES] + ([script] if script else [])
     try:
-        script = script_path(launch)
-        status = script.stat() if script else None
-        return (launch.cwd.stat().st_ino, *((status.st_ino, status.st_mtime_ns) if status else ()))
+        marks = [launch.cwd.stat().st_ino, *((path, path.stat().st_mtime_ns) for path in sources)]
     except OSError:
         return None
+    return hashlib.sha256(os.fsencode(repr(marks))).hexdigest()
 
 
 def pack(launch: Launch) -> Parcel:
@@ -96,8 +105,8 @@ def _checked_files(folder: Path) -> list[Path]:
 
 def _files(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if _wanted(Path(parent, name))]
-        yield from (Path(parent, name) for name in names if os.path.isfile(Path(parent, name)))
+        folders[:] = [name for name in sorted(folders) if _wanted(Path(parent, name))]
+        yield from (Path(parent, name) for name in sorted(names) if os.path.isfile(Path(parent, name)))
 
 
 def _wanted(folder: Path) -> bool:

@@ -21,7 +21,7 @@ from .spec import Launch
 class NodeInfo:
     host: str
     ip: str
-    fingerprint: tuple[int, ...] | None
+    fingerprint: str | None
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ class Worker:
         self._ranks: list[Rank] = []
 
     def describe(self) -> NodeInfo:
-        return NodeInfo(self._host, self._ip, shipping.fingerprint(self._launch))
+        files = shipping.fingerprint(self._launch) if self._launch.address else None
+        return NodeInfo(self._host, self._ip, files)
 
     def receive(self, parcel: shipping.Parcel) -> None:
         """Runs the script from a copy of its folder, which lasts through restarts."""

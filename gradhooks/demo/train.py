@@ -43,10 +43,10 @@ def train(steps: int, device: torch.device) -> None:
             recent.clear()
 
 
-def share_gpus() -> None:
-    """With too few GPUs, puts all ranks on the first. NCCL must take them for separate hosts."""
-    if 0 < torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", "1")):
-        os.environ.update(NCCL_HOSTID=f"gradhooks-{os.environ['RANK']}", LOCAL_RANK="0", NCCL_NET="Socket")
+def share_gpu() -> None:
+    """NCCL lets ranks share a machine's only GPU if it takes them for separate hosts."""
+    if torch.cuda.device_count() == 1 < int(os.environ.get("LOCAL_WORLD_SIZE", "1")):
+        os.environ.update(NCCL_HOSTID=f"gradhooks-{os.environ['RANK']}", NCCL_NET="Socket")
         os.environ.update(NCCL_IB_DISABLE="1", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
@@ -62,7 +62,7 @@ def main() -> None:
     steps = parser.parse_args().steps
     if steps < 1:
         parser.error("--steps must be 1 or more")
-    share_gpus()
+    share_gpu()
     train(steps, gradhooks.init())
     dist.destroy_process_group()
 

@@ -10,13 +10,16 @@ from pathlib import Path
 
 from tests.launch.jobs import clean_environment, until
 
-# `ray start --address` refuses the setting that keeps Ray from probing for its own address. So the command
-# reads it as on, and the processes that it starts read it as off.
+# `ray start --address` needs the setting on under which Ray finds its own address by opening a socket towards
+# a public DNS server. So this command is told its address, and the processes that it starts have it off.
 RAY_WORKER = """
-import os
+import os, sys
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
+from ray._private import services
 from ray.scripts.scripts import main
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+assert services.node_ip_address_from_perspective
+services.node_ip_address_from_perspective = lambda address=None, ip=sys.argv.pop(1): ip
 main()
 """
 HOSTS = "127.0.0.1 localhost\n::1 localhost\n"
@@ -91,7 +94,7 @@ class Cluster:
         self.head.shell(f"ip link set {name} master br0 up")
         host.shell(f"ip addr add {ip}/24 dev eth0; ip link set eth0 up")
         flags = [f"--address={self.address}", f"--node-ip-address={ip}", "--num-cpus=2", f"--num-gpus={gpus}"]
-        self._start(host, name, ["-c", RAY_WORKER], flags)
+        self._start(host, name, ["-c", RAY_WORKER, ip], flags)
         return name
 
     def wait_until_up(self, *names):
@@ -104,7 +107,7 @@ class Cluster:
         """For Ray's own commands."""
         from gradhooks.launch.embedded import QUIET
 
-        return QUIET | self.token | {"HOME": str(self.folder), "RAY_TMPDIR": str(self.folder)}
+        return QUIET | self.token | {"HOME": str(self.folder), "RAY_TMPDIR": str(self.private)}
 
     def _start(self, host, name, program, flags):
         env = (
