@@ -24,6 +24,10 @@ class Advice:
 def advise(analysis: Analysis, replay: Replay | None) -> Advice:
     tried = list(_predict(replay, _config_changes(replay))) if replay and replay.ranks > 1 else []
     exact = _best([p for p in tried if not p.lossy], analysis.step_ms, WORTH_A_CHANGE)
+    # Of the bucket sizes, only one is worth a reader's time.
+    sizes = [p for p in tried if "strategy.bucket_size" in p.scenario.settings]
+    shown = min(sizes, key=lambda p: (p is not exact, p.step_ms), default=None)
+    tried = [p for p in tried if p is shown or p not in sizes]
     base = exact.scenario.settings if exact else {}
     if replay and exact:
         both = [Scenario({**base, **p.scenario.settings}) for p in tried if p.lossy]

@@ -49,8 +49,9 @@ def measure(run: Run, table: Table, plan: Record | None) -> Wire | None:
     buckets = []
     for position, timing in enumerate(samples[-1][0]):
         last = Counter(timings[position]["last"] for timings, _ in samples).most_common(1)[0][0]
-        known = planned[timing["index"]] if 0 <= timing["index"] < len(planned) else {"parameters": [last]}
-        identity = timing["index"], int(timing["bytes"]), known["parameters"], known.get("split"), last
+        index = timing["index"]
+        known: Record = planned[index] if 0 <= index < len(planned) else {"parameters": [last]}
+        identity = index, int(timing["bytes"]), known["parameters"], known.get("split"), last
         buckets.append(Bucket(*identity, *medians[:, position].tolist()))
     tails = [end - max(done, *(t["finished"] for t in timings)) for timings, (_, done, end) in samples]
     backward = [done - began for _, (began, done, _) in samples]

@@ -127,13 +127,14 @@ def lateness_by_rank(analysis: Analysis) -> Figure:
         "text": [label(analysis.attempt.starts[rank]["host"]) for rank in table.ranks],
         "hovertemplate": "rank %{x} on %{text}: %{y:.1f} ms<extra></extra>",
     }
-    worst = np.flatnonzero(table.ranks == late[0]) if late else []
     names = [
-        {"x": late[0], "y": float(middle[c]), "text": f"rank {late[0]}", "ax": -45, "ay": 0} for c in worst
+        {"x": rank, "y": float(middle[table.ranks == rank][0]), "text": f"rank {rank}"}
+        | {"showarrow": False, "xanchor": "right", "xshift": -8}
+        for rank in late[:1]
     ]
     reach = max(0.05 * analysis.step_ms, 0.01)  # so that noise looks like noise
     y = {"title": {"text": "ms behind peers"}, "zeroline": True, "zerolinecolor": "#8792a2"}
-    y["range"] = [1.15 * min(float(low.min()), -reach), 1.15 * max(float(high.max()), reach)]
+    y["range"] = [1.15 * min(float(low.min()), -reach / 2), 1.15 * max(float(high.max()), reach)]
     return figure([points], 270, rank_axis(table), y, annotations=names, showlegend=False)
 
 
@@ -157,7 +158,7 @@ def lateness_over_time(analysis: Analysis) -> Figure:
         "hovertemplate": f"step %{{x}}, {who} %{{y}}: %{{z:.1f}} ms<extra></extra>",
     }
     y = rank_axis(table) | {"autorange": "reversed", "range": None}
-    return figure([heat], 270, {"title": {"text": "step"}, "showgrid": False}, y)
+    return figure([heat], min(110 + 22 * len(ranks), 300), {"title": {"text": "step"}, "showgrid": False}, y)
 
 
 def rank_axis(table: Table) -> Figure:

@@ -4,7 +4,7 @@ from importlib.resources import files
 from typing import Any
 
 from jinja2 import Environment, StrictUndefined
-from plotly.offline import get_plotlyjs
+from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
 from gradhooks.report import charts, text
 from gradhooks.report.analysis import Analysis
@@ -35,7 +35,9 @@ def _content(report: Report, analysis: Analysis) -> dict[str, Any]:
         "all-ranks": timeline.overview(),
         "step-times": charts.step_times(report.run, analysis),
         "lateness": charts.lateness_by_rank(analysis) if compared else None,
-        "lateness-over-time": charts.lateness_over_time(analysis) if compared else None,
+        "lateness-over-time": charts.lateness_over_time(analysis)
+        if len(analysis.settled.ranks) > 2
+        else None,
     }
     return {
         "figures": {name: figure for name, figure in figures.items() if figure},

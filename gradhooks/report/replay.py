@@ -16,7 +16,7 @@ from gradhooks.config.layers import Layers, dotted
 from gradhooks.errors import ConfigError, GradhooksError
 from gradhooks.report import text
 from gradhooks.report.analysis import Analysis
-from gradhooks.report.buckets import fit_link
+from gradhooks.report.buckets import Bucket, fit_link
 from gradhooks.report.network import USUAL_LATENCY_MS, Network, codec_ms, sent_bytes
 from gradhooks.report.run import Record
 from gradhooks.strategies.base import ParameterInfo
@@ -40,7 +40,7 @@ class Scenario:
     def __str__(self) -> str:
         shown = {key: str(v).lower() if isinstance(v, bool) else v for key, v in self.settings.items()}
         parts = [f"{key}={value}" for key, value in shown.items()]
-        parts += [f"a {text.rate(self.link)} link"] if self.link else []
+        parts += [f"a link of {text.rate(self.link)}"] if self.link else []
         parts += [text.count(self.ranks, "rank")] if self.ranks else []
         return ", ".join(parts)
 
@@ -73,7 +73,7 @@ class Replay:
         profile = analysis.wrapper.profile or {"parameters": []}
         self.profile = {parameter["name"]: parameter for parameter in profile["parameters"]}
         self.stretch = self.wire.backward_ms / max(profile.get("backward_ms", 1), 0.001)
-        buckets = [(b.ready_ms, b.bytes, b.parameters) for b in self.wire.buckets]
+        buckets = [(self._ready(b), b.bytes, b.parameters) for b in self.wire.buckets]
         self.recorded = _Schedule(buckets, analysis.extra_bytes)
         self.network = self._fit()
         self._baseline_ms = self._exposed(self.recorded, self.config, self.network, self.ranks)
@@ -97,6 +97,13 @@ class Replay:
         step_ms, exposed_ms = self.analysis.step_ms + change, self.analysis.exposed_ms + change
         lossy = config.codec.name not in ("none", self.config.codec.name)
         return Prediction(scenario, max(step_ms, 0.001), exposed_ms, len(schedule.buckets), lossy)
+
+    def _ready(self, bucket: Bucket) -> float:
+        """Without overlap, a bucket may be filled only after backward. The profile knows when it could be."""
+        moments = [self.profile.get(name, {}).get("ready") for name in bucket.parameters]
+        if self.config.overlap or not moments or None in moments:
+            return bucket.ready_ms
+        return min(bucket.ready_ms, max(moments) * self.stretch)
 
     def _fit(self) -> Network:
         usual = USUAL_LATENCY_MS["cuda" if self.cuda else "cpu"]
@@ -142,13 +149,14 @@ class Replay:
         splits = config.strategy.name == "auto" and config.strategy.split_embeddings
         parameters, extra_bytes = [], 0.0
         for name, timing in self.profile.items():
-            ready = timing.get("ready")
+            ready, split = timing.get("ready"), None
             if splits and _worth_splitting(timing, ranks):
                 extra_bytes += timing["row_bytes"]
-                if (ready := timing.get("dense_ready")) is None:
+                ready, split = timing.get("dense_ready"), "tied"
+                if ready is None:
                     continue
             ready_ms = self.wire.backward_ms if ready is None else ready * self.stretch
-            parameters.append(ParameterInfo(name, timing["bytes"], timing["dtype"], ready_ms=ready_ms))
+            parameters.append(ParameterInfo(name, timing["bytes"], timing["dtype"], "cpu", ready_ms, split))
         parameters.sort(key=lambda parameter: parameter.ready_ms or 0.0)
         moments = {parameter.name: parameter.ready_ms or 0.0 for parameter in parameters}
         plan = strategies.make_plan(replace(config.strategy, plan=None), parameters, link)

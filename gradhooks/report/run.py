@@ -69,7 +69,8 @@ class Table:
         kept = present.sum(axis=0) * 2 > present.sum(axis=0).max()
         if not present[:, kept].all(axis=1).any():
             kept = np.arange(len(self.ranks)) == present.sum(axis=0).argmax()
-        return Table(self.steps, self.ranks[kept], self.values[:, :, kept]).rows(present[:, kept].all(axis=1))
+        shared = np.flatnonzero(present[:, kept].all(axis=1))
+        return Table(self.steps, self.ranks[kept], self.values[:, :, kept]).rows(shared)
 
 
 def _sound_rows(data: bytes | bytearray) -> np.ndarray:

@@ -12,6 +12,7 @@ from gradhooks.report.run import Record, Run
 from gradhooks.report.text import ms, size
 
 DETAILED_LANES = 8
+ALL_IN_DETAIL = 16  # up to this many ranks
 DETAILED_BUCKETS = 200
 _NAMES = {
     "before_forward": "before forward",
@@ -50,8 +51,8 @@ class Timeline:
     def detailed(self) -> Figure:
         """All ranks, or of many, the latest few, a middling one and the earliest."""
         order = np.argsort(-np.median(lateness(self.table), axis=0))
-        columns = sorted({*order[: DETAILED_LANES - 2], order[len(order) // 2], *order[-2:][::-1][:1]})
-        columns = list(range(len(order))) if len(order) <= DETAILED_LANES else columns
+        columns = sorted({*order[: DETAILED_LANES - 2], order[len(order) // 2], order[-1]})
+        columns = list(range(len(order))) if len(order) <= ALL_IN_DETAIL else columns
         bars = defaultdict(list)
         for lane, column in enumerate(columns):
             for kind, start, end in self._phases(column):
@@ -68,18 +69,24 @@ class Timeline:
     def overview(self) -> Figure | None:
         """Every rank, if `detailed` cannot show them all. Zooming in makes the lanes thicker."""
         ranks = self.table.ranks.tolist()
-        if len(ranks) <= DETAILED_LANES:
+        if len(ranks) <= ALL_IN_DETAIL:
             return None
+        late = self.analysis.straggler.rank if self.analysis.straggler else None
         bars = defaultdict(list)
         for column, rank in enumerate(ranks):
+            thickness = max(1, len(ranks) / 128) if rank == late else 1
             for kind, start, end in self._phases(column):
-                bars[kind].append(Bar(rank, 1, start, end, f"rank {rank}: {_NAMES[kind]}, {ms(end - start)}"))
+                hover = f"rank {rank}: {_NAMES[kind]}, {ms(end - start)}"
+                bars[kind].append(Bar(rank, thickness, start, end, hover))
         y = {"title": {"text": "rank"}, "range": [ranks[-1] + 0.5, -0.5]}
-        made = self._figure(bars, 80 + min(12 * len(ranks), 512), y, outline=0)
+        made = self._figure(bars, 80 + min(10 * len(ranks), 400), y, outline=0)
+        # Thin lanes overlap on the screen. With earlier phases on top, a late rank sticks out.
+        made["data"].reverse()
+        made["layout"]["legend"]["traceorder"] = "reversed"
         if straggler := self.analysis.straggler:
             column = ranks.index(straggler.rank)
             arrival = float(self.shifts[column] + self.table["backward_end"][self.row, column])
-            note = {"x": arrival, "y": straggler.rank, "text": f"rank {straggler.rank}", "ax": -60, "ay": -24}
+            note = {"x": arrival, "y": straggler.rank, "text": f"rank {straggler.rank}", "ax": 36, "ay": -24}
             made["layout"]["annotations"] = [note | {"bgcolor": "white", "arrowhead": 2, "borderpad": 3}]
         return made
 

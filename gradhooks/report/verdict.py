@@ -65,10 +65,13 @@ def _gain(analysis: Analysis) -> str:
 def _bucket(analysis: Analysis, culprit: Culprit) -> str:
     kind = {"tied": "the tied embedding ", "plain": "the embedding "}.get(culprit.embedding or "", "")
     name = kind + printable(culprit.parameter, 200)
-    ready = f"{percent(culprit.ready_share)} into backward"
+    at_the_end = culprit.ready_share >= 0.97
+    ready = "only as backward ends" if at_the_end else f"{percent(culprit.ready_share)} into backward"
     sentence = f"Bucket {culprit.bucket} ({size(culprit.bytes)}) leaves {ms(culprit.exposed_ms)} exposed. "
     if culprit.held_back:
-        sentence += f"It waits for {name} until {ready}, and holds back {count(culprit.held_back, 'bucket')}."
+        sentence += (
+            f"It waits for {name}, ready {ready}, and holds back {count(culprit.held_back, 'bucket')}."
+        )
     elif culprit.parameter_bytes is not None:
         whole = culprit.parameter_bytes >= 0.99 * culprit.bytes
         sentence += f"It is {'' if whole else 'mostly '}{name}, and is ready {ready}."

@@ -14,7 +14,9 @@ EPOCH = 1_800_000_000.0
 
 def transformer(blocks=12):
     """(name, bytes, share of backward at which it is ready), with a large tied embedding last."""
-    layers = [(f"blocks.{blocks - 1 - n}.weight", 2 * MIB, 0.2 + 0.75 * (n + 1) / blocks) for n in range(blocks)]
+    layers = [
+        (f"blocks.{blocks - 1 - n}.weight", 2 * MIB, 0.2 + 0.75 * (n + 1) / blocks) for n in range(blocks)
+    ]
     return [("norm.weight", 4096, 0.2), *layers, ("embed.weight", 24 * MIB, 1.0)]
 
 
@@ -59,10 +61,14 @@ class Job:
                 work += [self.delay(step, rank) for rank in range(self.ranks)]
             wait = work[:, 0].max() - work[:, 0] if self.broadcast else np.zeros(self.ranks)
             began = work[:, 0] + wait + work[:, 1]
-            ready = began[:, None] + work[:, 2, None] * (shares if self.config.get("overlap", True) else shares**0)
+            ready = began[:, None] + work[:, 2, None] * (
+                shares if self.config.get("overlap", True) else shares**0
+            )
             finished, free = [], 0.0
             for (_, nbytes, _), launched in zip(self.parameters, ready.max(axis=0), strict=True):
-                free = max(free, launched) + self.latency_ms * (self.ranks - 1) + nbytes * self.sent * per_byte
+                free = (
+                    max(free, launched) + self.latency_ms * (self.ranks - 1) + nbytes * self.sent * per_byte
+                )
                 finished.append(float(free))
             end = max(free, (began + work[:, 2]).max()) + 0.5
             yield now, work, wait, ready, finished, end
@@ -72,13 +78,17 @@ class Job:
         before, forward, backward = work[rank].tolist()
         began = before + wait[rank] + forward
         buckets, launched, free = [], 0.0, 0.0
-        for index, ((name, nbytes, _), at) in enumerate(zip(self.parameters, ready[rank].tolist(), strict=True)):
+        for index, ((name, nbytes, _), at) in enumerate(
+            zip(self.parameters, ready[rank].tolist(), strict=True)
+        ):
             launched = max(launched, at)
             moments = dict(ready=at, launched=launched, started=max(launched, free), finished=finished[index])
             buckets.append(dict(index=index, bytes=nbytes, last=name, **moments))
             free = finished[index]
         record = dict(kind="step", model=self.model, step=step, plan=0, extra_bytes=0, end=end)
-        record |= dict(time=now - self.clock_offsets.get(rank, 0), forward_start=before, forward_wait=wait[rank])
+        record |= dict(
+            time=now - self.clock_offsets.get(rank, 0), forward_start=before, forward_wait=wait[rank]
+        )
         record |= dict(forward_end=began, backward_start=began, backward_end=began + backward)
         return encoding.step_line(record | {"exposed_ms": end - began - backward}, encoding.buckets(buckets))
 
@@ -87,13 +97,24 @@ class Job:
         start = dict(run_id=f"run{self.attempt}", attempt=self.attempt, rank=rank, world=self.ranks, pid=1)
         start |= dict(host=f"node{rank}", clock_offset=offset, time=EPOCH + 1e5 * self.attempt - offset)
         yield dict(kind="start", **start)
-        yield dict(kind="model", model=self.model, name=self.name, device="cpu", transport="gloo", config=config)
+        yield dict(
+            kind="model", model=self.model, name=self.name, device="cpu", transport="gloo", config=config
+        )
         buckets = [dict(bytes=nbytes, parameters=[name], split=None) for name, nbytes, _ in self.parameters]
         strategy = config["strategy"]["name"]
-        yield dict(kind="plan", model=self.model, plan=0, step=0, strategy=strategy, reason="", buckets=buckets)
+        yield dict(
+            kind="plan", model=self.model, plan=0, step=0, strategy=strategy, reason="", buckets=buckets
+        )
         backward = self.work_ms[2]
         timings = [
-            dict(name=name, bytes=nbytes, dtype="float32", ready=share * backward, dense_ready=None, row_bytes=None)
+            dict(
+                name=name,
+                bytes=nbytes,
+                dtype="float32",
+                ready=share * backward,
+                dense_ready=None,
+                row_bytes=None,
+            )
             | (dict(dense_ready=0.2 * backward, row_bytes=MIB // 2) if name == "embed.weight" else {})
             for name, nbytes, share in self.parameters
         ]
