@@ -28,7 +28,7 @@ def running_backward() -> int:
 
 def will_run(node: Node) -> bool:
     """Whether the running backward pass reaches `node`."""
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    return torch._C._will_engine_execute_node(node)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

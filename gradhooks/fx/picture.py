@@ -72,7 +72,8 @@ def _edges(rows: list[NodeInfo | int]) -> Iterator[str]:
         for start in (sources[name] for name in row.inputs if name in sources):
             bend = min(16 + (y - start) // 4, _MARGIN + 10)
             stroke = _STYLES[row.change][2]
-            yield f'<path d="M0 {start + 5} C-{bend} {start + 5} -{bend} {y - 5} -6 {y - 5}" fill="none" stroke="{stroke}"/>'
+            arc = f"M0 {start + 5} C-{bend} {start + 5} -{bend} {y - 5} -6 {y - 5}"
+            yield f'<path d="{arc}" fill="none" stroke="{stroke}"/>'
             yield f'<path d="M0 {y - 5} l-7 -3 v6 z" fill="{stroke}"/>'
         if row.change != "added":
             old[row.name] = y

@@ -86,7 +86,7 @@ class _Mode(TorchFunctionMode):
             if any(parameter.requires_grad for parameter in parameters):
                 _warn(
                     "op hooks get no backward callbacks for ops inside a custom autograd.Function, such as a "
-                    "reentrant checkpoint. For a checkpoint, put `use_hooks` inside the checkpointed function."
+                    "reentrant checkpoint. Put `use_hooks` inside the checkpointed function."
                 )
         elif op_nodes.inside_checkpoint() and not self.began_in_checkpoint:
             _warn(

@@ -18,7 +18,7 @@ _callbacks: list[Callable[[], None]] = []
 def on_torchscript_call(callback: Callable[[], None]) -> Iterator[None]:
     with _lock:
         _callbacks.append(callback)
-        ScriptModule.__call__ = _call
+        ScriptModule.__call__ = _call  # type: ignore[method-assign]
     try:
         yield
     finally:

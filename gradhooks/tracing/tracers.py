@@ -90,7 +90,7 @@ def _label(event_name: str, arg: Any) -> str:
 
 
 def _plain(arg: Any) -> str | int | float | None:
-    """A short value that JSON can hold. Other objects give their type: printing a tensor would wait for it."""
+    """A short value for JSON. Other objects give their type: printing a tensor would wait for its device."""
     if arg is None or isinstance(arg, int):
         return arg
     if isinstance(arg, float):

@@ -153,9 +153,9 @@ def test_profiler_tracer():
 
 def test_telemetry_tracer(tmp_path):
     recorder = Recorder(TelemetryConfig(dir=str(tmp_path)), rank=0, world=1, run_id="spans", clock_offset=0)
-    with add_tracer(TelemetryTracer), pytest.raises(KeyError), trace("outer", 3):
-        with trace("inner", {"x": torch.ones(1), "n": [1, 2]}):
-            raise KeyError
+    inner = trace("inner", {"x": torch.ones(1), "n": [1, 2]})
+    with add_tracer(TelemetryTracer), pytest.raises(KeyError), trace("outer", 3), inner:
+        raise KeyError
     recorder.flush()
     records = map(json.loads, (tmp_path / "rank-0.jsonl").read_text().splitlines())
     inner, outer = (record for record in records if record["kind"] == "span")
