@@ -1,0 +1,1 @@
+"""The checks behind `gradhooks selftest`. Each rank runs `python -m gradhooks.selftest`."""
