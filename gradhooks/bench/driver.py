@@ -43,16 +43,15 @@ def run(
 def _run_workload(
     benchmark: Benchmark, workload: str, pool: Pool, progress: Callable[[str], None]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    folder = _run_folder(benchmark, workload)
-    contenders = [_recording_to(folder if c.name == "gradhooks" else None, c) for c in benchmark.contenders]
+    folder, contenders = _run_folder(benchmark, workload), benchmark.contenders
     steps = benchmark.steps or DEFAULT_STEPS[workload]
-    job = Job("time", workload, contenders, steps, benchmark.device, benchmark.compile)
+    job = Job("time", workload, contenders, steps, benchmark.device, benchmark.compile, folder)
     measured = pool.run(job, lambda text: progress(f"{workload}: {text}"))
     # On the host, the compiler's own memory would drown the contender's.
     if benchmark.memory and not (benchmark.compile and measured["machine"]["device"] == "cpu"):
         for contender, row in zip(contenders, measured["contenders"], strict=True):
             progress(f"{workload}: memory of {contender.name}")
-            alone = dataclasses.replace(job, measure="memory", contenders=[_recording_to(None, contender)])
+            alone = dataclasses.replace(job, measure="memory", contenders=[contender], run_folder=None)
             row |= pool.run(alone, progress)
     entry = results.summarize(workload, contenders, measured) | {"telemetry": folder}
     return _setting(benchmark) | measured["machine"], entry
@@ -64,13 +63,6 @@ def _run_folder(benchmark: Benchmark, workload: str) -> str | None:
     from gradhooks.telemetry.folder import create
 
     return str(create(benchmark.out / workload if benchmark.workloads[1:] else benchmark.out).resolve())
-
-
-def _recording_to(folder: str | None, contender: Contender) -> Contender:
-    if contender.kind != "gradhooks":
-        return contender
-    telemetry = contender.config.get("telemetry", {}) | {"dir": folder}
-    return dataclasses.replace(contender, config=contender.config | {"telemetry": telemetry})
 
 
 def _setting(benchmark: Benchmark) -> dict[str, Any]:

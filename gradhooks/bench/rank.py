@@ -16,10 +16,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import gradhooks
 from gradhooks.bench import memory, timing
 from gradhooks.bench.spec import Contender, Job
 from gradhooks.errors import GradhooksError, UnsupportedError
+from gradhooks.telemetry import flush_all
 
 _TIMEOUT = datetime.timedelta(minutes=10)
 
@@ -27,8 +27,6 @@ _TIMEOUT = datetime.timedelta(minutes=10)
 def main() -> None:
     # Load now what a first step would, so that it is done once and counts as no contender's memory.
     torch.optim.SGD([torch.zeros(1, requires_grad=True)]).zero_grad()
-    with contextlib.suppress(ImportError):  # the job that needs it reports it
-        gradhooks.DataParallel  # noqa: B018
     for line in sys.stdin:
         child = os.fork()
         if child == 0:
@@ -52,10 +50,7 @@ def _run(request: dict[str, Any]) -> int:
         else:
             result = timing.measure(job, device, lambda text: _answer(progress=text))
             result["machine"] = _describe(device)
-        if any(contender.kind == "gradhooks" for contender in job.contenders):
-            from gradhooks.telemetry import flush_all
-
-            flush_all()
+        flush_all()
         _answer(result=result)
         # A rank that left now would look lost to peers that are still working. The command says when to go.
         threading.Event().wait()

@@ -50,9 +50,13 @@ class Job:
     steps: int
     device: str
     compile: bool
+    run_folder: str | None = None
+    """Where the contender named "gradhooks" keeps its telemetry."""
 
 
 def ours(name: str, config: dict[str, Any]) -> Contender:
+    if "dir" in config.get("telemetry", {}):  # --out alone decides that
+        config = config | {"telemetry": config["telemetry"] | {"dir": None}}
     return Contender(
         name, "gradhooks", lossy=config.get("codec", {}).get("name", "none") != "none", config=config
     )

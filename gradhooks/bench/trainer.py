@@ -1,5 +1,6 @@
 """One contender's copy of the model, and its training step."""
 
+import os
 import time
 import types
 
@@ -9,9 +10,9 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-import gradhooks
 from gradhooks.bench import workloads
 from gradhooks.bench.spec import Contender, Job
+from gradhooks.parallel import DataParallel
 
 LEARNING_RATE = 1e-3
 
@@ -24,7 +25,10 @@ class Trainer:
         self.net = workloads.build(job.workload).to(device)
         if job.compile:
             _give_own_forward(self.net)
+        if job.run_folder and contender.name == "gradhooks":
+            os.environ["GRADHOOKS_RUN_DIR"] = job.run_folder
         self.wrapper = _wrap(self.net, contender, device)
+        os.environ.pop("GRADHOOKS_RUN_DIR", None)
         self.model = torch.compile(self.wrapper) if job.compile else self.wrapper
         self.optimizer = torch.optim.SGD(self.net.parameters(), lr=LEARNING_RATE)
 
@@ -51,7 +55,7 @@ def _wrap(net: nn.Module, contender: Contender, device: torch.device) -> nn.Modu
         return net
     device_ids = [device] if device.type == "cuda" else None
     if contender.kind == "gradhooks":
-        return gradhooks.DataParallel(net, device_ids=device_ids, config=contender.config)
+        return DataParallel(net, device_ids=device_ids, config=contender.config)
     if contender.bucket_mib is None:
         return DistributedDataParallel(net, device_ids=device_ids)
     model = DistributedDataParallel(

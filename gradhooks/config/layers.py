@@ -156,7 +156,7 @@ def first_difference(a: Mapping[str, Any], b: Mapping[str, Any]) -> tuple[str, A
 
 def dotted(tables: Mapping[str, Any]) -> dict[str, Any]:
     """`{"codec": {"name": x}}` as `{"codec.name": x}`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tables.items():
         is_section = name in SECTIONS and isinstance(value, Mapping)
         flat |= {f"{name}.{key}": item for key, item in value.items()} if is_section else {name: value}

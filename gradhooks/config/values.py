@@ -59,8 +59,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def _text(value: Any) -> str:
     """A scalar as lower-case text. Anything else, or anything very long, is text that no parser takes."""
-    scalar = isinstance(value, str) or (isinstance(value, Real) and not abs(value) > 1e100)
-    text = str(value).strip().lower() if scalar or value == math.inf else "?"
+    huge = isinstance(value, int) and value.bit_length() > 200
+    text = str(value).strip().lower() if isinstance(value, str | Real) and not huge else "?"
     return text if len(text) <= 200 else "?"
 
 
