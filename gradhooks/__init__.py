@@ -57,7 +57,7 @@ _NAMES = {
     "tracing": ["Tracer", "add_tracer", "trace"],
 }
 _HOME = {name: module for module, names in _NAMES.items() for name in names}
-__all__ = [*_HOME, "fx"]  # noqa: PLE0604
+__all__ = [*_HOME, "fx"]
 
 
 def __getattr__(name: str) -> Any:

@@ -110,7 +110,9 @@ class Ranks:
         """Each rank's return value. Fails if any rank raises."""
         self.fail_fast = True
         results = self.outcomes(function, *args, **kwargs)
-        failed = [f"rank {n}: {r.traceback or r.exit_code}\n{r.output}" for n, r in enumerate(results) if r.error]
+        failed = [
+            f"rank {n}: {r.traceback or r.exit_code}\n{r.output}" for n, r in enumerate(results) if r.error
+        ]
         assert not failed, "\n".join(failed)
         return [result.value for result in results]
 

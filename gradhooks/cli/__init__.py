@@ -24,7 +24,9 @@ def _group() -> None:
 for _name in ("demo", "run", "report", "check", "bench", "tune", "selftest"):
     if find_spec(f"gradhooks.cli.{_name}"):
         _module = import_module(f"gradhooks.cli.{_name}")
-        app.command(_name, context_settings=getattr(_module, "CONTEXT_SETTINGS", None))(getattr(_module, _name))
+        app.command(_name, context_settings=getattr(_module, "CONTEXT_SETTINGS", None))(
+            getattr(_module, _name)
+        )
 
 
 def main() -> None:

@@ -18,6 +18,8 @@ class ParameterInfo:
     device: str = "cpu"
     ready_ms: float | None = None
     """When its gradient is ready after backward begins, once that has been measured."""
+    split: str | None = None
+    """Set for an embedding that travels in parts, which gets a bucket of its own. See `BucketPlan.split`."""
 
 
 class Strategy(ABC):

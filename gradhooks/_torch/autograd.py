@@ -1,0 +1,82 @@
+"""The autograd engine's and tensors' private names."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+foreach_copy: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
+tensor_owners: Callable[[torch.Tensor], int] = torch.Tensor._use_count
+
+
+def queue_callback(callback: Callable[[], None]) -> None:
+    """Run `callback` when the innermost running backward ends. It is dropped if that backward raises."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def current_node() -> Node | None:
+    """The node being run. In an end callback, the node of an outer backward that started this one."""
+    return torch._C._current_autograd_node()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def will_accumulate(accumulator: Node) -> bool:
+    """Whether the innermost running backward will add to this leaf's `.grad`."""
+    try:
+        return torch._C._will_engine_execute_node(accumulator)
+    except RuntimeError:  # the leaf is an input of autograd.grad
+        return False
+
+
+def is_accumulator(node: Node) -> bool:
+    return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
+def post_accumulate_hooks(parameter: torch.Tensor) -> dict[int, Any]:
+    """The live table of the tensor's post-accumulate hooks, which run in insertion order."""
+    hooks = parameter._post_accumulate_grad_hooks
+    return {} if hooks is None else hooks
+
+
+def has_grad_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def storage_owners(tensor: torch.Tensor) -> int:
+    """How many tensors share this one's memory, plus a constant."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A counter that in-place operations raise."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A COO tensor's indices and values, coalesced or not."""
+    return tensor._indices(), tensor._values()
+
+
+def is_plain_lookup(node: Any) -> bool:
+    """Whether `node` is an embedding lookup whose gradient is just its rows, and whose indices are at hand."""
+    return (
+        node.name() == "EmbeddingBackward0"
+        and not node._saved_sparse
+        and not node._saved_scale_grad_by_freq
+        and node._raw_saved_indices.unpack_hook is None  # checkpointing lets a tensor be unpacked only once
+    )
+
+
+def lookup_indices(node: Any) -> tuple[torch.Tensor, int | None]:
+    """The indices of an embedding lookup, and its padding index."""
+    padding = node._saved_padding_idx  # "none" is -1, read as unsigned
+    return node._saved_indices, padding if 0 <= padding < 1 << 63 else None
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The live tables of a module's own parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules

@@ -1,0 +1,58 @@
+"""The private names through which Dynamo and `Join` deal with DistributedDataParallel."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch.distributed.utils import _to_kwargs
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keep Dynamo out of `function` and all that it calls, without importing Dynamo now."""
+    return torch._disable_dynamo(function)
+
+
+def compiles_callees_only(function: _Function) -> _Function:
+    return torch._disable_dynamo(function, recursive=False)
+
+
+def set_active_ddp(module: Any) -> Any:
+    """While one is set, Dynamo cuts graphs every `module.bucket_bytes_cap` bytes. Returns the previous one."""
+    previous, DistributedDataParallel._active_ddp_module = DistributedDataParallel._active_ddp_module, module
+    return previous
+
+
+def compiled_autograd_is_on() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and (module.compiled_autograd_enabled or module.in_compiled_autograd_region)
+
+
+def inputs_to_device(args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> tuple[Any, Any]:
+    moved_args, moved_kwargs = _to_kwargs(args, kwargs, device, True)
+    return (moved_args[0], moved_kwargs[0]) if moved_args else (args, kwargs)
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    return tree_map_only(torch.Tensor, function, value)
+
+
+def ignored_names(module: torch.nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def join_settings(joinable: Any) -> tuple[bool, bool]:
+    """Whether the last `Join` around `joinable` was enabled, and whether it throws on early termination."""
+    return joinable._join_config.enable, joinable._join_config.throw_on_early_termination
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Hide gradhooks' own tensor operations from autograd and from the user's torch function modes."""
+    with torch.no_grad(), torch._C.DisableTorchFunction():
+        yield

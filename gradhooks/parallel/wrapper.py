@@ -1,0 +1,370 @@
+"""The wrapper that users put around a module."""
+
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.join import Joinable, JoinHook
+from torch.nn.parallel import DistributedDataParallel
+
+from gradhooks._torch import ddp
+from gradhooks._torch.autograd import in_backward
+from gradhooks.bucket import Bucket
+from gradhooks.config import Config, load, to_dict
+from gradhooks.errors import ConfigError, GradhooksError, HookError, UnsupportedError
+from gradhooks.handle import Handle
+from gradhooks.parallel.ddp_surface import DDPSurface
+from gradhooks.parallel.join import StandInHook
+from gradhooks.parallel.logging_data import LoggingData
+from gradhooks.plan import Plan
+from gradhooks.reducer import Reducer, refuse_compiled_autograd
+from gradhooks.reducer.comm_hook import CommHook
+from gradhooks.reducer.forward import after_forward, before_forward, use_stashed_buffers
+from gradhooks.reducer.replica import Replica
+from gradhooks.startup import init
+from gradhooks.telemetry.records import StepRecord
+from gradhooks.tracing import trace
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
+_serial = itertools.count()
+
+
+@dataclass(frozen=True)
+class ReducedBucket:
+    """What a bucket hook is given. `gradients` are the parameters' `.grad`, holding the mean or None."""
+
+    index: int
+    names: list[str]
+    gradients: list[torch.Tensor | None]
+
+
+class DataParallel(DDPSurface):
+    """A drop-in for DistributedDataParallel. When `backward()` returns, each `.grad` is the mean over ranks.
+
+    `config` is a path or a mapping, and wins key by key over the file that GRADHOOKS_CONFIG names. The other
+    arguments are DDP's; docs/ddp.md says which of them have nothing left to do. Making a wrapper is
+    collective, and raises on every rank if their models or configs differ.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        device_ids: Sequence[int | torch.device | str] | None = None,
+        output_device: int | torch.device | str | None = None,
+        dim: int = 0,
+        broadcast_buffers: bool | None = None,
+        init_sync: bool = True,
+        process_group: dist.ProcessGroup | None = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        check_reduction: bool = False,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+        delay_all_reduce_named_params: object = None,
+        param_to_hook_all_reduce: object = None,
+        mixed_precision: object = None,
+        device_mesh: Any = None,
+        skip_all_reduce_unused_params: bool = False,
+        bucket_cap_mb_list: Sequence[int] | None = None,
+        batched_grad_copy: bool = False,
+        forward_sync_buffers: bool | None = None,
+        *,
+        config: ConfigSource = None,
+    ) -> None:
+        torch.nn.Module.__init__(self)
+        Joinable.__init__(self)
+        self.module, self.dim, self.init_sync = module, dim, init_sync
+        self.find_unused_parameters, self.static_graph = find_unused_parameters, static_graph
+        self.gradient_as_bucket_view = gradient_as_bucket_view
+        self.init_sync_buffers = forward_sync_buffers is not None or broadcast_buffers is not False
+        self.forward_sync_buffers = (
+            self.init_sync_buffers if forward_sync_buffers is None else forward_sync_buffers
+        )
+        self.require_backward_grad_sync = self.require_forward_param_sync = True
+        self.parameters_to_ignore = ddp.ignored_names(module)
+        self.requested_bucket_bytes = int((25 if bucket_cap_mb is None else bucket_cap_mb) * (1 << 20))
+        self._defaults = (
+            {"strategy": {"bucket_size": f"{self.requested_bucket_bytes} B"}} if bucket_cap_mb else {}
+        )
+        self._lineage = -1, next(_serial)
+        self._forget_runtime()
+        self._group = _choose_group(process_group, device_mesh)
+        # A bad config is raised inside the agreement, so that the other ranks hear of it.
+        try:
+            self.config, problem = load(config, defaults=self._defaults), None
+        except ConfigError as error:
+            self.config, problem = Config(), error
+
+        def check() -> None:
+            if problem is not None:
+                raise problem
+            _check_module(module, mixed_precision, self.config)
+            self._place(device_ids, output_device)
+
+        self._local_replica().agree(check)
+
+    # Training.
+
+    @ddp.compiles_callees_only
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        inputs, kwargs, leave = self._enter_forward(inputs, kwargs)
+        try:
+            output = _call(self.module, inputs, kwargs)
+        except BaseException as error:
+            leave(error)
+            raise
+        leave(None)
+        return self._watch(output)
+
+    @ddp.never_compiled
+    def _enter_forward(
+        self, inputs: Any, kwargs: Any
+    ) -> tuple[Any, Any, Callable[[BaseException | None], None]]:
+        if self.device_ids:
+            inputs, kwargs = ddp.inputs_to_device(
+                inputs, kwargs, torch.device(self.device_type, self.device_ids[0])
+            )
+        if not in_backward():  # else a checkpoint is recomputing it
+            self._prepare()
+        span = trace("gradhooks.forward")
+        span.__enter__()
+        outer = ddp.set_active_ddp(self)
+
+        @ddp.never_compiled
+        def leave(error: BaseException | None) -> None:
+            ddp.set_active_ddp(outer)
+            span.__exit__(error and type(error), error, error and error.__traceback__)
+
+        return inputs, kwargs, leave
+
+    def _prepare(self) -> None:
+        sync_buffers = self.forward_sync_buffers and self.require_forward_param_sync
+        if not torch.is_grad_enabled():  # one rank may evaluate alone, so this calls no peer
+            if self._local is not None and sync_buffers:
+                use_stashed_buffers(self._local)
+            return
+        refuse_compiled_autograd()
+        replica = self._local_replica()
+        join = self._reducer.join
+        if join is not None:
+            join.announce_forward()
+        before_forward(replica, sync_buffers, may_call_peers=join is None)
+        replica.armed = False
+
+    @ddp.never_compiled
+    def _watch(self, output: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return output
+        replica = self._local_replica()
+        if in_backward():
+            if replica.clock is None:
+                replica.look()
+        else:
+            replica.armed = self.require_forward_param_sync = self.require_backward_grad_sync
+            if replica.timeline is not None:
+                replica.timeline.forward_ended()
+        return after_forward(replica, output, self.module.training)
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        divide_by_active = not kwargs.get("divide_by_initial_world_size", True)
+        return StandInHook(self, self._replica(), self._reducer, divide_by_active)
+
+    # What users can ask and change.
+
+    @property
+    def plan(self) -> Plan:
+        """The buckets in use. Print it for a table, or save it to pin it."""
+        return self._replica().planner.plan
+
+    def stats(self) -> dict[str, float]:
+        """This rank's recent timings, for any logger."""
+        replica = self._replica()
+        replica.read_timeline()
+        return replica.recorder.stats()
+
+    def reconfigure(self, config: ConfigSource) -> None:
+        """Collective, between steps: replace the config and plan afresh."""
+        replica, earlier = self._replica(), self.config
+
+        def check() -> None:
+            self.config = load(config, defaults=self._defaults)
+
+        try:
+            replica.agree(check)
+        except GradhooksError:
+            self.config = earlier
+            raise
+
+    def check_weights(self) -> None:
+        """Collective: raise `DriftError` on every rank unless all hold the same trainable weights."""
+        self._replica().check_weights()
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """Reduce each bucket with one of DDP's communication hooks, from the next forward on."""
+        replica = self._local_replica()
+        if not callable(hook):
+            raise TypeError("a communication hook must be callable")
+        if replica.comm_hook is not None:
+            raise HookError("register_comm_hook can only be called once")
+        if self.config.codec.name != "none":
+            raise UnsupportedError("a codec and a communication hook both replace the all-reduce. Use one.")
+        replica.comm_hook = CommHook(state, hook)
+        replica.require_agreement()
+
+    def register_bucket_hook(self, fn: Callable[[ReducedBucket], object]) -> Handle:
+        """Call `fn(bucket)` for each bucket in plan order, once the means are in and before backward returns."""
+        if not callable(fn):
+            raise HookError(f"a bucket hook must be callable, and {fn!r} is not")
+        key, hooks = next(_serial), self._bucket_hooks
+        hooks[key] = fn
+        return Handle(lambda: hooks.pop(key))
+
+    def codec_state_dict(self) -> dict[str, Any]:
+        """This rank's error feedback, to keep beside a checkpoint. Empty without a codec."""
+        codec = self._replica().codec
+        return {} if codec is None else codec.state_dict()
+
+    def load_codec_state_dict(self, state: Mapping[str, Any]) -> None:
+        codec = self._replica().codec
+        if codec is not None:
+            codec.load_state_dict(state)
+        elif state:
+            raise ConfigError("this state belongs to a codec, and the config names none")
+
+    # What the reducer calls.
+
+    def step_recorded(self, record: StepRecord) -> None:
+        self._logging_data.add(record)
+
+    def buckets_reduced(self, buckets: list[Bucket]) -> None:
+        for bucket in buckets if self._bucket_hooks else ():
+            slots = bucket.slots
+            reduced = ReducedBucket(bucket.index, [s.name for s in slots], [s.parameter.grad for s in slots])
+            for hook in list(self._bucket_hooks.values()):
+                with torch.no_grad():
+                    hook(reduced)
+
+    # Copies, which call no peer until they are trained.
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._group is not None and self._group is not dist.group.WORLD and dist.is_initialized():
+            raise UnsupportedError("only a wrapper on the default process group can be pickled or copied")
+        runtime = (
+            "_group",
+            "_local",
+            "_bucket_hooks",
+            "_logging_data",
+            "_join_config",
+            "_compiled_call_impl",
+        )
+        state = {key: value for key, value in self.__dict__.items() if key not in runtime}
+        number = self._local.number if self._local else None
+        return state | {
+            "config": to_dict(self.config),
+            "_lineage": self._lineage[0] if number is None else number,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        torch.nn.Module.__setstate__(self, state)
+        Joinable.__init__(self)
+        self.config, self._lineage = load(state["config"]), (state["_lineage"], next(_serial))
+        self._forget_runtime()
+
+    def _forget_runtime(self) -> None:
+        self._group: dist.ProcessGroup | None = None
+        self._local: Replica | None = None
+        self._bucket_hooks: dict[int, Callable[[ReducedBucket], object]] = {}
+        self._logging_data = LoggingData()
+
+    @property
+    def process_group(self) -> dist.ProcessGroup:  # type: ignore[override]
+        if self._group is None:
+            self._group = _choose_group(None, None)
+        return self._group
+
+    @property
+    def bucket_bytes_cap(self) -> int:  # type: ignore[override]
+        """Where Dynamo cuts a compiled graph. It ignores the plan, so that a new plan compiles nothing."""
+        return max(1 << 20, self.config.strategy.bucket_size)
+
+    @property
+    def _reducer(self) -> Reducer:
+        return Reducer.of(self.process_group, self.config.watchdog)
+
+    def _local_replica(self) -> Replica:
+        if self._local is None:
+            self._local = Replica(self, self._reducer, self._lineage)
+        return self._local
+
+    def _replica(self) -> Replica:
+        """The replica, agreed with the peers. That is collective for a copy that has not been trained."""
+        replica = self._local_replica()
+        if replica.number is None:
+            replica.agree()
+        return replica
+
+    def _place(self, device_ids: Sequence[Any] | None, output_device: Any) -> None:
+        devices = list(dict.fromkeys(parameter.device for parameter in self.module.parameters()))
+        self.device, self.device_type, self.is_multi_device_module = (
+            devices[0],
+            devices[0].type,
+            len(devices) > 1,
+        )
+        self.device_ids = self.output_device = None
+        if not device_ids:
+            return
+        if len(device_ids) > 1 or self.device_type == "cpu" or self.is_multi_device_module:
+            raise ValueError(
+                f"device_ids is for a module on one GPU, and is {device_ids} for one on {devices}"
+            )
+        self.device_ids = [_index(device_ids[0])]
+        self.output_device = self.device_ids[0] if output_device is None else _index(output_device)
+
+
+def _call(module: torch.nn.Module, inputs: Any, kwargs: Any) -> Any:
+    """Under torch.compile(wrapper), this is the frame that Dynamo compiles."""
+    return module(*inputs, **kwargs)
+
+
+def _index(device: int | torch.device | str) -> int:
+    index = device if isinstance(device, int) else torch.device(device).index
+    return torch.cuda.current_device() if index is None else index
+
+
+def _choose_group(group: dist.ProcessGroup | None, device_mesh: Any) -> dist.ProcessGroup:
+    if device_mesh is not None:
+        if group is not None or device_mesh.ndim != 1:
+            raise UnsupportedError("pass a process_group or a one-dimensional device_mesh, and not both")
+        group = device_mesh.get_group(mesh_dim=0)
+    if group is None:
+        if not dist.is_initialized():
+            init()
+        group = dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        raise GradhooksError(f"rank {dist.get_rank()} is not a member of the process_group that it passed")
+    return group
+
+
+def _check_module(module: torch.nn.Module, mixed_precision: object, config: Config) -> None:
+    if any(isinstance(part, DistributedDataParallel) for part in module.modules()):
+        raise UnsupportedError(
+            "this module is already wrapped in DataParallel or DistributedDataParallel, and wrapping it twice "
+            "would reduce its gradients twice. If a framework wraps it for you, pass it the plain module."
+        )
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise GradhooksError(
+            "DataParallel is not needed for a module with no parameter that requires a gradient"
+        )
+    if mixed_precision is not None:
+        raise UnsupportedError("DDP's experimental mixed_precision is not supported. Use torch.autocast.")
+    if config.overlap and any(isinstance(part, torch.nn.SyncBatchNorm) for part in module.modules()):
+        warnings.warn(
+            "SyncBatchNorm runs collectives during backward, beside gradhooks' own. NCCL needs all ranks to "
+            "start them in one order. If ranks take different paths through the model, set overlap = false.",
+            stacklevel=5,
+        )

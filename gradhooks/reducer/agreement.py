@@ -1,0 +1,65 @@
+"""Check that the ranks hold the same model and config, and name the first difference."""
+
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from gradhooks.config import first_difference
+from gradhooks.errors import MismatchError, name_ranks
+from gradhooks.session.control import Control, describe_error, rebuild_error
+
+
+def agree(control: Control, describe: Callable[[], dict[str, Any]]) -> None:
+    """Collective. Raises on every rank if the descriptions differ, or if `describe` raises on any."""
+    try:
+        mine, cause = describe(), None
+    except Exception as error:
+        mine, cause = {"error": describe_error(error)}, error
+    everyone = control.meet("wrapping a model", mine)
+    if cause is not None:
+        raise cause
+    for rank, theirs in enumerate(everyone):
+        if "error" in theirs:
+            raise rebuild_error(theirs["error"], f"on rank {rank}: ")
+    if any(theirs != everyone[0] for theirs in everyone):
+        _raise_difference(everyone)
+
+
+def contrast(values: Sequence[object]) -> str:
+    """'a on rank 0, but b on ranks 1, 2', from each rank's value."""
+    ranks: dict[str, list[int]] = {}
+    for rank, value in enumerate(values):
+        ranks.setdefault(str(value), []).append(rank)
+    return ", but ".join(f"{value} on {name_ranks(holders)}" for value, holders in list(ranks.items())[:4])
+
+
+def _raise_difference(everyone: Sequence[dict[str, Any]]) -> None:
+    for theirs in everyone:
+        if difference := first_difference(everyone[0]["config"], theirs["config"]):
+            values = [_look_up(each["config"], difference[0]) for each in everyone]
+            raise MismatchError(f"ranks have different configs: {difference[0]} is {contrast(values)}")
+    for option in everyone[0]["options"]:
+        values = [theirs["options"][option] for theirs in everyone]
+        if any(value != values[0] for value in values):
+            raise MismatchError(f"ranks wrap their models differently: {option} is {contrast(values)}")
+    for kind in ("parameter", "buffer"):
+        _compare_tensors(kind, [theirs[kind] for theirs in everyone])
+
+
+def _compare_tensors(kind: str, lists: Sequence[list[list[str]]]) -> None:
+    tables = [dict(pairs) for pairs in lists]  # type: ignore[arg-type]
+    for position, row in enumerate(zip_longest(*lists)):
+        if all(entry == row[0] for entry in row):
+            continue
+        for name in (entry[0] for entry in row if entry):
+            forms = [table.get(name, "absent") for table in tables]
+            if len(set(forms)) > 1:
+                raise MismatchError(f"ranks have different models: the {kind} {name!r} is {contrast(forms)}")
+        names = [repr(entry[0]) for entry in row]
+        raise MismatchError(f"ranks have different models: {kind} number {position} is {contrast(names)}")
+
+
+def _look_up(config: Any, key: str) -> str:
+    for part in key.split("."):
+        config = config.get(part) if isinstance(config, dict) else None
+    return repr(config)

@@ -1,0 +1,98 @@
+"""One rank's shared memory.
+
+It is a file in /dev/shm that never has a name, so nothing is left behind however the job ends. Peers reach
+it through /proc/<pid>/fd, which only the same user may do. The file is sparse: memory is reserved before it
+is handed out, so a full /dev/shm is an error code here and never a bus error later.
+"""
+
+import mmap
+import os
+import threading
+import weakref
+
+import numpy as np
+import torch
+
+DIRECTORY = "/dev/shm"
+_SPAN = 1 << 38  # address space, not memory
+_ALIGNMENT = 64
+
+
+def free_bytes() -> int:
+    stats = os.statvfs(DIRECTORY)
+    return stats.f_bavail * stats.f_frsize
+
+
+def map_peer(pid: int, descriptor: int) -> torch.Tensor:
+    """The whole of another rank's arena, as bytes."""
+    with open(f"/proc/{pid}/fd/{descriptor}", "r+b", buffering=0) as file:
+        return torch.frombuffer(mmap.mmap(file.fileno(), _SPAN), dtype=torch.uint8)
+
+
+class Arena:
+    def __init__(self) -> None:
+        self.descriptor = os.open(DIRECTORY, os.O_TMPFILE | os.O_RDWR | os.O_EXCL, 0o600)
+        weakref.finalize(self, os.close, self.descriptor)
+        os.ftruncate(self.descriptor, _SPAN)
+        self._map = mmap.mmap(self.descriptor, _SPAN)
+        self._base = np.frombuffer(self._map, np.uint8, 1).ctypes.data
+        self._lock = threading.Lock()
+        self._gaps = [(0, _SPAN)]  # start and end of each unused stretch, in order
+        self._released: list[
+            tuple[int, int]
+        ] = []  # freed but still backed by memory; filled without the lock
+
+    def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor | None:
+        """A shared tensor, or None if /dev/shm has no room. Its memory returns when its last alias dies."""
+        nbytes = numel * dtype.itemsize
+        size = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        with self._lock:
+            start = self._reuse(size)
+            if start is None:
+                start = self._reserve(size)
+        if start is None:
+            return None
+        memory = np.frombuffer(self._map, np.uint8, nbytes, start)
+        weakref.finalize(memory, self._released.append, (start, start + size)).atexit = False
+        return torch.frombuffer(memory, dtype=dtype)
+
+    def offset(self, tensor: torch.Tensor) -> int | None:
+        """Where the tensor lies in the arena, if it does."""
+        offset = tensor.data_ptr() - self._base
+        return offset if 0 <= offset < _SPAN else None
+
+    def _reuse(self, size: int) -> int | None:
+        for start, end in self._released.copy():
+            if end - start == size:
+                self._released.remove((start, end))
+                return start
+        return None
+
+    def _reserve(self, size: int) -> int | None:
+        self._give_back()
+        for index, (start, end) in enumerate(self._gaps):
+            if end - start >= size:
+                try:
+                    os.posix_fallocate(self.descriptor, start, size)
+                except OSError:
+                    return None
+                self._gaps[index] = start + size, end
+                return start
+        return None
+
+    def _give_back(self) -> None:
+        """Merge released stretches into the gaps, and return their whole pages to the system."""
+        if not self._released:
+            return
+        while self._released:
+            self._gaps.append(self._released.pop())
+        merged: list[tuple[int, int]] = []
+        for start, end in sorted(self._gaps):
+            if merged and merged[-1][1] == start:
+                start = merged.pop()[0]
+            merged.append((start, end))
+        self._gaps = merged
+        for start, end in merged:
+            first, last = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE, end // mmap.PAGESIZE * mmap.PAGESIZE
+            if first < last:
+                self._map.madvise(mmap.MADV_REMOVE, first, last - first)
