@@ -51,7 +51,8 @@ def measure(run: Run, table: Table, plan: Record | None) -> Wire | None:
         last = Counter(timings[position]["last"] for timings, _ in samples).most_common(1)[0][0]
         index = timing["index"]
         known: Record = planned[index] if 0 <= index < len(planned) else {"parameters": [last]}
-        identity = index, int(timing["bytes"]), known["parameters"], known.get("split"), last
+        split = known.get("split") if known.get("split") in ("tied", "rows") else None
+        identity = index, int(timing["bytes"]), known["parameters"], split, last
         buckets.append(Bucket(*identity, *medians[:, position].tolist()))
     tails = [end - max(done, *(t["finished"] for t in timings)) for timings, (_, done, end) in samples]
     backward = [done - began for _, (began, done, _) in samples]

@@ -44,7 +44,7 @@ class Comparison:
         """What was set up differently, by key: A's value, then B's."""
         a, b = _setup(self.a), _setup(self.b)
         keys = [key for key in a | b if not key.startswith("telemetry.")]
-        return {key: [a.get(key), b.get(key)] for key in keys if a.get(key) != b.get(key)}
+        return {key: [a.get(key), b.get(key)] for key in keys if str(a.get(key)) != str(b.get(key))}
 
     def to_json(self) -> dict[str, Any]:
         return {

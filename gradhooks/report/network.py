@@ -58,7 +58,7 @@ def _hops(ranks: int, cuda: bool) -> float:
 
 def sent_bytes(codec: CodecConfig, nbytes: int, dtype: str) -> float:
     """What a codec makes of one gradient. A plugin is taken to send it all."""
-    values = nbytes / _ITEM_SIZES.get(dtype.removeprefix("torch."), 4)
+    values = max(nbytes, 0) / _ITEM_SIZES.get(dtype.removeprefix("torch."), 4)
     encoded = {
         "bf16": 2 * values,
         "fp16": 2 * values,

@@ -89,7 +89,9 @@ class Replay:
         if self.ranks == 1 and ranks > 1 and scenario.link is None:
             raise NoPrediction("a run on one rank says nothing of the link. Give its speed with --link.")
         network = replace(self.network, bits_per_second=scenario.link) if scenario.link else self.network
-        replans = any(key.startswith("strategy.") for key in scenario.settings)
+        # A codec turns the splitting of embeddings off, so it changes auto's plan too.
+        recoded = config.codec.name != self.config.codec.name and bool(self.profile) and self._planned_by_auto
+        replans = recoded or any(key.startswith("strategy.") for key in scenario.settings)
         schedule = self._plan(config, network.link(ranks), ranks) if replans else self.recorded
         change = self._exposed(schedule, config, network, ranks) - self._baseline_ms
         change = max(change, -self.analysis.wire_ms)
@@ -97,6 +99,10 @@ class Replay:
         step_ms, exposed_ms = self.analysis.step_ms + change, self.analysis.exposed_ms + change
         lossy = config.codec.name not in ("none", self.config.codec.name)
         return Prediction(scenario, max(step_ms, 0.001), exposed_ms, len(schedule.buckets), lossy)
+
+    @property
+    def _planned_by_auto(self) -> bool:
+        return self.analysis.plan is not None and self.analysis.plan["strategy"] == "auto"
 
     def _ready(self, bucket: Bucket) -> float:
         """Without overlap, a bucket may be filled only after backward. The profile knows when it could be."""
@@ -146,7 +152,8 @@ class Replay:
     def _plan(self, config: Config, link: Link, ranks: int) -> _Schedule:
         if not self.profile:
             raise NoPrediction("another strategy cannot be replayed: the run ended before it was profiled.")
-        splits = config.strategy.name == "auto" and config.strategy.split_embeddings
+        strategy = config.strategy
+        splits = strategy.name == "auto" and strategy.split_embeddings and config.codec.name == "none"
         parameters, extra_bytes = [], 0.0
         for name, timing in self.profile.items():
             ready, split = timing.get("ready"), None
