@@ -91,7 +91,7 @@ def measured(name: str) -> dict[str, float]:
 
 
 def score() -> None:
-    print("| Run | Step less floor | Reported exposed | Error | CPU lost in backward | Blames |")
+    print("| Run | Step less floor | Reported exposed | Error | Of that, CPU | Blames |")
     for name in filter(measured, CASES):
         truth = measured(name)["gradhooks"] - measured(name)["floor"]
         data = summarize(RUNS / name).to_json()

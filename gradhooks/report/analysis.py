@@ -40,7 +40,7 @@ class Analysis:
     step_ms: float
     exposed_ms: float
     wire_ms: float  # the part of `exposed_ms` that even the last rank to arrive waits
-    contention_ms: float  # time in backward that a CPU rank's thread spent off the CPU
+    contention_ms: float  # the part that the reduction's work takes from backward, on CPU ranks
     phases_ms: dict[str, float]
     extra_bytes: float
     straggler: Straggler | None
@@ -49,7 +49,7 @@ class Analysis:
 
     @property
     def late_ms(self) -> float:
-        return self.exposed_ms - self.wire_ms
+        return max(self.exposed_ms - self.wire_ms - self.contention_ms, 0.0)
 
     @property
     def exposed_share(self) -> float:
@@ -58,7 +58,7 @@ class Analysis:
     @property
     def floor_ms(self) -> float:
         """The step with free communication and nobody late."""
-        return max(self.step_ms - self.exposed_ms - self.contention_ms, self.step_ms / 1000)
+        return max(self.step_ms - self.exposed_ms, self.step_ms / 1000)
 
     @property
     def buckets(self) -> list[Bucket]:
@@ -74,6 +74,7 @@ def analyse(run: Run, attempt: Attempt, wrapper: Wrapper) -> Analysis:
     model = plan["of"] if plan and plan["of"]["config"] else wrapper.model
     wire = buckets.measure(run, steady, plan)
     exposed_ms = max(typical(steady.exposed), 0.0)
+    wire_ms = float(np.clip(np.median(steady.waited.min(axis=1)), 0, exposed_ms))
     phases_ms = {phase: typical(times) for phase, times in steady.phases.items()}
     return Analysis(
         attempt=attempt,
@@ -84,8 +85,8 @@ def analyse(run: Run, attempt: Attempt, wrapper: Wrapper) -> Analysis:
         steady=steady,
         step_ms=max(typical(steady["end"]), 0.001),
         exposed_ms=exposed_ms,
-        wire_ms=float(np.clip(np.median(steady.exposed.min(axis=1)), 0, exposed_ms)),
-        contention_ms=_contention(steady),
+        wire_ms=wire_ms,
+        contention_ms=float(np.clip(typical(steady["contention_ms"]), 0, exposed_ms - wire_ms)),
         phases_ms=phases_ms,
         extra_bytes=typical(steady["extra_bytes"]),
         straggler=find_straggler(settled, model["device"]),
@@ -104,14 +105,6 @@ def _after_warm_up(table: Table) -> Table:
     sampled = chosen & (table.steps % STRIDE == 0)
     long = table.steps[-1] >= 1.5 * EVERY_STEP_UNTIL and sampled.sum() >= 30
     return table.rows(sampled if long else chosen)
-
-
-def _contention(table: Table) -> float:
-    """Of the rank that lost least, since one that sleeps or reads a file in backward loses more."""
-    off_cpu = table.phases["backward"] - table["backward_cpu_ms"]
-    if len(table.ranks) < 2 or not np.isfinite(off_cpu).all():
-        return 0.0
-    return max(float(np.median(off_cpu, axis=0).min()), 0.0)
 
 
 def _culprit(wire: Wire, profile: Record | None) -> Culprit | None:

@@ -18,6 +18,7 @@ COLORS = {
     "backward": "#3572b0",
     "bucket": "#3fa58b",
     "culprit": "#7a4fb5",
+    "contention": "#f6cb7d",
     "wait": "#f0963c",
     "late": "#cf3b3b",
     "step": "#27303f",

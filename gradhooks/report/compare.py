@@ -19,6 +19,7 @@ _PARTS = {
     "backward": "backward",
     "wire": "exposed time on the wire",
     "late": "waiting for the last rank",
+    "contention": "the reduction's CPU time",
 }
 
 
@@ -87,7 +88,8 @@ def _analysis(report: Report) -> Analysis:
 
 
 def _parts(analysis: Analysis) -> dict[str, float]:
-    return analysis.phases_ms | {"wire": analysis.wire_ms, "late": analysis.late_ms}
+    exposed = {"wire": analysis.wire_ms, "late": analysis.late_ms, "contention": analysis.contention_ms}
+    return analysis.phases_ms | exposed
 
 
 def _setup(analysis: Analysis) -> dict[str, Any]:

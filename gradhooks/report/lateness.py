@@ -40,7 +40,7 @@ def behind_peers(times: np.ndarray) -> np.ndarray:
 
 def lateness(table: Table) -> np.ndarray:
     """By step and rank, for a complete table."""
-    return behind_peers(table["end"] - table.exposed)
+    return behind_peers(table["end"] - table.waited)
 
 
 def find_straggler(table: Table, device: str) -> Straggler | None:

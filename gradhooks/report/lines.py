@@ -1,7 +1,6 @@
 """Parses single lines of a rank's file, and refuses those that later code could trip over."""
 
 import json
-import math
 import struct
 from operator import itemgetter
 from typing import Any
@@ -19,7 +18,7 @@ STEP_COLUMNS = (
     "exposed_ms",
     "extra_bytes",
 )
-OPTIONAL_COLUMNS = ("backward_cpu_ms", "skipped_steps", "skipped_step_ms", "skipped_max_ms")
+OPTIONAL_COLUMNS = ("contention_ms", "skipped_steps", "skipped_step_ms", "skipped_max_ms")
 COLUMNS = (*STEP_COLUMNS, *OPTIONAL_COLUMNS, "has_buckets", "offset")
 
 _step_values = itemgetter(*STEP_COLUMNS)
@@ -70,7 +69,7 @@ def step_row(record: dict[str, Any], offset: int) -> bytes:
     skipped = record.get("skipped", _NOTHING_SKIPPED)
     return _pack(
         *_step_values(record),
-        record.get("backward_cpu_ms", math.nan),
+        record.get("contention_ms", 0),
         skipped["steps"],
         skipped["step_ms"],
         skipped["max_step_ms"],

@@ -56,8 +56,13 @@ def _parts(analysis: Analysis) -> list[tuple[str, str, float]]:
     own = [
         (phase.replace("_", " "), charts.COLORS[phase], time) for phase, time in analysis.phases_ms.items()
     ]
-    wire = "exposed: on the wire", charts.COLORS["wait"], analysis.wire_ms
-    return [*own, wire, ("exposed: waiting for a rank", charts.COLORS["late"], analysis.late_ms)]
+    exposed = [
+        ("wire", charts.COLORS["wait"], analysis.wire_ms),
+        ("waiting for a rank", charts.COLORS["late"], analysis.late_ms),
+    ]
+    if analysis.contention_ms:
+        exposed.insert(0, ("the reduction's CPU", charts.COLORS["contention"], analysis.contention_ms))
+    return own + exposed
 
 
 def _shown(buckets: list[Bucket]) -> list[Bucket]:

@@ -173,7 +173,7 @@ class Replay:
 
     def _jitter(self, ranks: int) -> float:
         """How far the slowest of so many ranks trails a typical one, if they vary as recorded."""
-        own = self.analysis.steady["end"] - self.analysis.steady.exposed
+        own = self.analysis.steady["end"] - self.analysis.steady.waited
         deviations = own - np.median(own, axis=1, keepdims=True)
         return float(np.quantile(deviations, 0.5 ** (1 / ranks)))
 

@@ -45,9 +45,14 @@ class Table:
         return ~np.isnan(self["end"])
 
     @property
-    def exposed(self) -> np.ndarray:
-        """All the time that a rank waited for communication, in forward as well as after backward."""
+    def waited(self) -> np.ndarray:
+        """The time that a rank waited for its peers, in forward as well as after backward."""
         return self["exposed_ms"] + self["forward_wait"]
+
+    @property
+    def exposed(self) -> np.ndarray:
+        """All of communication that backward did not hide: the waiting, and the CPU that it took."""
+        return self.waited + self["contention_ms"]
 
     @property
     def phases(self) -> dict[str, np.ndarray]:
@@ -55,7 +60,7 @@ class Table:
         return {
             "before_forward": self["forward_start"],
             "forward": self["backward_start"] - self["forward_start"] - self["forward_wait"],
-            "backward": self["backward_end"] - self["backward_start"],
+            "backward": self["backward_end"] - self["backward_start"] - self["contention_ms"],
         }
 
     def rows(self, chosen: np.ndarray) -> "Table":
@@ -75,7 +80,7 @@ class Table:
 
 def _sound_rows(data: bytes | bytearray) -> np.ndarray:
     rows = np.frombuffer(data).reshape(-1, len(lines.COLUMNS))
-    sound = (np.abs(rows[:, : len(lines.STEP_COLUMNS)]) < 1e15).all(axis=1) & (rows[:, 0] >= 0)
+    sound = (np.abs(rows) < 1e15).all(axis=1) & (rows[:, 0] >= 0)
     return rows if sound.all() else rows[sound]
 
 

@@ -18,7 +18,7 @@ _NAMES = {
     "before_forward": "before forward",
     "forward": "forward",
     "backward": "backward",
-    "wait": "waiting (exposed)",
+    "wait": "waiting",
     "bucket": "bucket in flight",
     "culprit": "costliest bucket",
 }
@@ -42,7 +42,7 @@ class Timeline:
         self.table = table = analysis.steady
         distance = np.abs(np.median(table["end"], axis=1) - analysis.step_ms)
         distance += np.abs(np.median(table.exposed, axis=1) - analysis.exposed_ms)
-        distance += np.abs(table.exposed.min(axis=1) - analysis.wire_ms)
+        distance += np.abs(table.waited.min(axis=1) - analysis.wire_ms)
         self.row = int(np.lexsort([distance, ~table["has_buckets"].all(axis=1)])[0])
         self.step = int(table.steps[self.row])
         origins = analysis.attempt.origins(table)[self.row]

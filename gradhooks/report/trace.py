@@ -145,12 +145,13 @@ def _step(step: Record, buckets: list[Record], tracks: Tracks, prefix: str, orig
 
     # Rounding may make a step end a microsecond after the next begins, which would cost it its track.
     end = step["end"] - 0.003
+    done = min(step["backward_end"], end)
     yield between("phases", "before forward", 0, step["forward_start"])
     yield between(
         "phases", "forward", step["forward_start"], step["forward_end"], wait_ms=step["forward_wait"]
     )
-    yield between("phases", "backward", step["backward_start"], min(step["backward_end"], end))
-    yield between("phases", "wait", min(step["backward_end"], end), end)
+    yield between("phases", "backward", step["backward_start"], done, contention_ms=step["contention_ms"])
+    yield between("phases", "wait", done, end)
     yield between("steps", f"step {step['step']:.0f}", 0, end, exposed_ms=step["exposed_ms"])
     for b in sorted(buckets, key=lambda b: b["started"]):
         args = {"bytes": b["bytes"], "last": b["last"], "queued_ms": round(b["started"] - b["ready"], 3)}

@@ -45,14 +45,13 @@ def lines(analysis: Analysis, advice: Advice) -> list[Line]:
 
 
 def _split(analysis: Analysis) -> str:
-    split = (
-        f"{ms(analysis.wire_ms)} on the wire, and {ms(analysis.late_ms)} waiting for the last rank to arrive."
-    )
-    if analysis.contention_ms < 0.02 * analysis.step_ms:
-        return split
-    return (
-        f"{split} Backward also loses {ms(analysis.contention_ms)} of CPU to the reduction or to other work."
-    )
+    parts = [
+        f"{ms(analysis.wire_ms)} on the wire",
+        f"{ms(analysis.late_ms)} waiting for the last rank to arrive",
+    ]
+    if analysis.contention_ms >= 0.02 * analysis.exposed_ms > 0:
+        parts.append(f"{ms(analysis.contention_ms)} of CPU that the reduction takes from backward")
+    return f"{', '.join(parts[:-1])}, and {parts[-1]}."
 
 
 def _gain(analysis: Analysis) -> str:
@@ -121,7 +120,7 @@ def _changes(analysis: Analysis, advice: Advice) -> list[str]:
     if straggler := analysis.straggler:
         where = _WHERE_TO_LOOK[straggler.phase]
         changes.append(f"No setting cures a late rank. On rank {straggler.rank}, look at {where}.")
-    elif analysis.late_ms > analysis.wire_ms:
+    elif analysis.late_ms > max(analysis.wire_ms, analysis.contention_ms):
         changes.append(
             "Even out the ranks' work: give them batches of like cost, and each a core of its own."
         )
@@ -133,8 +132,11 @@ def _changes(analysis: Analysis, advice: Advice) -> list[str]:
         changes.append("--set transport=auto, which lets CPU ranks of one host reduce in shared memory.")
     if advice.lossy:
         changes.append(f"{_setting(advice.lossy)}: predicted step {ms(advice.lossy.step_ms)}, but lossy.")
-    return changes or [
-        "No setting is predicted to help. Do more work for each reduction: larger batches, or no_sync."
+    if changes:
+        return changes
+    cores = "Leave each rank a spare core, or do" if analysis.contention_ms > analysis.wire_ms else "Do"
+    return [
+        f"No setting is predicted to help. {cores} more work for each reduction: larger batches, or no_sync."
     ]
 
 

@@ -20,7 +20,7 @@ _GAUGES = [  # metric, key of `Stats.figures`, factor, help
     ("before_forward_seconds", "before_forward_ms", 1e-3, f"Optimizer and data loading, {_MEDIAN}"),
     ("forward_seconds", "forward_ms", 1e-3, f"Forward and loss, {_MEDIAN}"),
     ("backward_seconds", "backward_ms", 1e-3, f"Backward without its wait, {_MEDIAN}"),
-    ("exposed_seconds", "exposed_ms", 1e-3, f"Waiting for communication, {_MEDIAN}"),
+    ("exposed_seconds", "exposed_ms", 1e-3, f"Communication that backward did not hide, {_MEDIAN}"),
     ("exposed_ratio", "exposed_share", 1, "Exposed time over step time"),
     ("buckets", "buckets", 1, "Buckets in the last step"),
     ("step_bytes", "bytes", 1, "Gradient bytes in the last step, before any codec"),
@@ -28,7 +28,7 @@ _GAUGES = [  # metric, key of `Stats.figures`, factor, help
 _COUNTERS = [  # metric, attribute of `Stats`, factor, help
     ("steps", "steps", 1, "Synchronised backward passes"),
     ("elapsed_seconds", "total_step_ms", 1e-3, "Time in all steps"),
-    ("waited_seconds", "total_exposed_ms", 1e-3, "Exposed time in all steps"),
+    ("lost_seconds", "total_exposed_ms", 1e-3, "Exposed time in all steps"),
 ]
 
 

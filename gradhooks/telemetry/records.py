@@ -85,7 +85,7 @@ class Skipped(TypedDict):
 
     steps: int
     step_ms: float  # mean
-    exposed_ms: float  # mean, with forward_wait
+    exposed_ms: float  # mean, with forward_wait and contention_ms
     max_step_ms: float
 
 
@@ -106,9 +106,7 @@ class StepRecord(TypedDict):
     exposed_ms: float  # end - backward_end
     extra_bytes: int  # sent after the buckets: embedding rows, sparse and late gradients
     buckets: list[BucketTiming]  # on disk, empty where the size bound left them out
-    backward_cpu_ms: NotRequired[
-        float
-    ]  # CPU ranks: the thread's CPU time from backward_start to backward_end
+    contention_ms: NotRequired[float]  # CPU ranks: how much of backward went to the reduction's work
     skipped: NotRequired[Skipped]  # added by the recorder
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from gradhooks.telemetry.records import StepRecord
+from gradhooks.telemetry.stats import exposed_ms
 
 EVERY_STEP_UNTIL = 2000
 STRIDE = 47  # a prime, so that it does not fall in with work that a loop does every 10 or 100 steps
@@ -35,7 +36,7 @@ class Sampler:
         if held is not None:
             self._steps += 1
             self._step_ms += held["end"]
-            self._exposed_ms += held["exposed_ms"] + held["forward_wait"]
+            self._exposed_ms += exposed_ms(held)
             self._max_step_ms = max(self._max_step_ms, held["end"])
         step = record["step"]
         if step < EVERY_STEP_UNTIL or step % STRIDE == 0:

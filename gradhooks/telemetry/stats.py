@@ -9,14 +9,19 @@ WINDOW = 100
 PHASES = ("step_ms", "before_forward_ms", "forward_ms", "backward_ms", "exposed_ms")
 
 
+def exposed_ms(record: StepRecord) -> float:
+    """All of communication that backward did not hide: the waiting, and the CPU that it took."""
+    return record["exposed_ms"] + record["forward_wait"] + record.get("contention_ms", 0.0)
+
+
 def phases(record: StepRecord) -> tuple[float, float, float, float, float]:
     """A step's length, and the four parts that add up to it, in the order of `PHASES`."""
     return (
         record["end"],
         record["forward_start"],
         record["backward_start"] - record["forward_start"] - record["forward_wait"],
-        record["backward_end"] - record["backward_start"],
-        record["exposed_ms"] + record["forward_wait"],
+        record["backward_end"] - record["backward_start"] - record.get("contention_ms", 0.0),
+        exposed_ms(record),
     )
 
 

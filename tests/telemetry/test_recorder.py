@@ -46,7 +46,7 @@ def records(path, kind=None, rank=0):
 
 
 def test_records_come_back_as_they_were_emitted(tmp_path):
-    emitted = [step(0) | {"backward_cpu_ms": 38.5}, span("a"), step(1, buckets=0)]
+    emitted = [step(0) | {"contention_ms": 38.5}, span("a"), step(1, buckets=0)]
     one = recorder(tmp_path, rank=1)
     for record in emitted:
         one.emit(record)
@@ -120,7 +120,7 @@ def test_a_million_steps_stay_under_100_mb_whatever_is_emitted(tmp_path):
     sampler = sampling.Sampler(batch.append)
     wide = dict.fromkeys(("forward_start", "forward_end", "backward_start", "backward_end"), 9999999.999)
     record = (
-        step(0, buckets=1, end=9999999.999, name=padding[:4000]) | wide | {"backward_cpu_ms": 9999999.999}
+        step(0, buckets=1, end=9999999.999, name=padding[:4000]) | wide | {"contention_ms": 9999999.999}
     )
     for number in range(1_000_000):
         record["step"] = number
