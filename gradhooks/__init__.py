@@ -61,8 +61,8 @@ __all__ = [*_HOME, "fx"]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "fx":
-        return import_module("gradhooks.fx")
+    if name in ("fx", "launch"):
+        return import_module(f"gradhooks.{name}")
     if name not in _HOME:
         raise AttributeError(f"module 'gradhooks' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"gradhooks.{_HOME[name]}"), name)

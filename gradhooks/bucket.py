@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from time import thread_time
 from typing import Any
 
 import torch
@@ -84,6 +85,7 @@ class Bucket:
         self.pending = len(self.slots)
         self.absent: list[Slot] = []  # slots that went in as zeros
         self.claimed = self.sealed = False
+        self.fill_seconds = 0.0  # CPU time spent copying gradients in
         self.ready: Stamp = None
         self.last = self.slots[-1].name if self.slots else ""
         self.transfer: Transfer | None = None
@@ -107,11 +109,13 @@ class Bucket:
     def add(self, slot: Slot, grad: torch.Tensor) -> None:
         # Scaling before the sum keeps fp16 from overflowing, and costs nothing while copying.
         self.route.lane.before_fill((grad,))
+        began = thread_time()
         if slot.filled:
             slot.view.add_(grad, alpha=self.scale)
         else:
             torch.mul(grad, self.scale, out=slot.view)
             slot.filled = True
+        self.fill_seconds += thread_time() - began
 
     def seal(self) -> None:
         """Bring in every dense gradient that has come, and zeros for the rest."""
@@ -125,7 +129,9 @@ class Bucket:
             if not slot.filled:
                 self._leave_empty(slot)
         if grads:
+            began = thread_time()
             self._take_small(grads)
+            self.fill_seconds += thread_time() - began
         self.sealed = True
 
     def fill_with_zeros(self) -> None:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd.graph import Node, get_gradient_edge
+from torch.autograd.graph import Node
 
 from gradhooks._torch import autograd
 from gradhooks.backward_end import walk
@@ -100,7 +100,7 @@ class EmbeddingHook(ReduceHook):
 
 def tap(hooks: Sequence[EmbeddingHook], roots: Iterable[Node]) -> None:
     """Hook the nodes of one forward's graph that feed these tables."""
-    tables = {get_gradient_edge(hook.parameter).node: hook for hook in hooks if hook.parameter.requires_grad}
+    tables = {autograd.accumulator(hook.parameter): hook for hook in hooks if hook.parameter.requires_grad}
     node: Any
     for node in walk(roots):
         for position, (child, _) in enumerate(node.next_functions):

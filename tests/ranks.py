@@ -32,6 +32,7 @@ def _serve(pipe, rank, world, folder, env, once):
     os.dup2(log, 2)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
     os.environ.update({key: value.format(rank=rank) for key, value in env.items()})
+    os.environ["RES_OPTIONS"] = "attempts:0"  # or the store asks DNS for the name of each loopback peer
     import torch
     import torch.distributed as dist
 
@@ -77,7 +78,7 @@ class Ranks:
         for pipe in self.pipes[1:]:
             pipe.send(port)
 
-    def outcomes(self, function, *args, timeout=120, ignore=(), **kwargs):
+    def outcomes(self, function, *args, timeout=90, ignore=(), **kwargs):
         """Each rank's `Outcome`. Ranks in `ignore` are not waited for."""
         self.healthy = False
         for pipe in self.pipes:

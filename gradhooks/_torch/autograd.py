@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.graph import Node
+from torch.autograd.graph import Node, get_gradient_edge
 
 foreach_copy: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
 tensor_owners: Callable[[torch.Tensor], int] = torch.Tensor._use_count
@@ -24,12 +24,18 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def will_accumulate(accumulator: Node) -> bool:
+def will_accumulate(node: Node) -> bool:
     """Whether the innermost running backward will add to this leaf's `.grad`."""
     try:
-        return torch._C._will_engine_execute_node(accumulator)
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # the leaf is an input of autograd.grad
         return False
+
+
+def accumulator(parameter: torch.Tensor) -> Node:
+    """The node that adds to this leaf's `.grad`. Finding it takes an op, which op hooks must not see."""
+    with torch._C.DisableTorchFunction():
+        return get_gradient_edge(parameter).node
 
 
 def is_accumulator(node: Node) -> bool:

@@ -22,6 +22,10 @@ def compiles_callees_only(function: _Function) -> _Function:
     return torch._disable_dynamo(function, recursive=False)
 
 
+def active_ddp() -> Any:
+    return DistributedDataParallel._active_ddp_module
+
+
 def set_active_ddp(module: Any) -> Any:
     """While one is set, Dynamo cuts graphs every `module.bucket_bytes_cap` bytes. Returns the previous one."""
     previous, DistributedDataParallel._active_ddp_module = DistributedDataParallel._active_ddp_module, module

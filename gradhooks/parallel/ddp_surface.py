@@ -23,6 +23,9 @@ class ReducerSurface:
         """Plans change at the end of a backward, so there is never one to make here."""
         return False
 
+    def _delay_all_reduce(self) -> None:
+        """DDP defers a static graph's first reduction to this call. Here it has already happened."""
+
     def prepare_for_backward(self, outputs: object) -> None:
         """Synchronise the next backward, even if `require_backward_grad_sync` is off by then."""
         if (wrapper := self._wrapper()) is not None:

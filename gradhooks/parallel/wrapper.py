@@ -4,7 +4,9 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,6 +34,10 @@ from gradhooks.tracing import trace
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 _serial = itertools.count()
+_WRAPPED_TWICE = (
+    "this module is already wrapped in DataParallel or DistributedDataParallel, and wrapping it twice would "
+    "reduce its gradients twice. If a framework wraps it for you, pass it the plain module."
+)
 
 
 @dataclass(frozen=True)
@@ -112,35 +118,29 @@ class DataParallel(DDPSurface):
 
     @ddp.compiles_callees_only
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        inputs, kwargs, leave = self._enter_forward(inputs, kwargs)
+        inputs, kwargs, scope = self._enter_forward(inputs, kwargs)
         try:
             output = _call(self.module, inputs, kwargs)
         except BaseException as error:
-            leave(error)
+            _leave(scope, error)
             raise
-        leave(None)
+        _leave(scope, None)
         return self._watch(output)
 
     @ddp.never_compiled
-    def _enter_forward(
-        self, inputs: Any, kwargs: Any
-    ) -> tuple[Any, Any, Callable[[BaseException | None], None]]:
+    def _enter_forward(self, inputs: Any, kwargs: Any) -> tuple[Any, Any, ExitStack]:
         if self.device_ids:
-            inputs, kwargs = ddp.inputs_to_device(
-                inputs, kwargs, torch.device(self.device_type, self.device_ids[0])
-            )
+            device = torch.device(self.device_type, self.device_ids[0])
+            inputs, kwargs = ddp.inputs_to_device(inputs, kwargs, device)
+        outer = ddp.active_ddp()
+        if outer is not None and not isinstance(outer, DataParallel) and self in outer.modules():
+            raise UnsupportedError(_WRAPPED_TWICE)
         if not in_backward():  # else a checkpoint is recomputing it
             self._prepare()
-        span = trace("gradhooks.forward")
-        span.__enter__()
-        outer = ddp.set_active_ddp(self)
-
-        @ddp.never_compiled
-        def leave(error: BaseException | None) -> None:
-            ddp.set_active_ddp(outer)
-            span.__exit__(error and type(error), error, error and error.__traceback__)
-
-        return inputs, kwargs, leave
+        scope = ExitStack()
+        scope.enter_context(trace("gradhooks.forward"))
+        scope.callback(ddp.set_active_ddp, ddp.set_active_ddp(self))
+        return inputs, kwargs, scope
 
     def _prepare(self) -> None:
         sync_buffers = self.forward_sync_buffers and self.require_forward_param_sync
@@ -241,13 +241,18 @@ class DataParallel(DDPSurface):
     def step_recorded(self, record: StepRecord) -> None:
         self._logging_data.add(record)
 
-    def buckets_reduced(self, buckets: list[Bucket]) -> None:
+    def bucket_hook_calls(self, buckets: list[Bucket]) -> list[Callable[[], object]]:
+        calls: list[Callable[[], object]] = []
         for bucket in buckets if self._bucket_hooks else ():
             slots = bucket.slots
             reduced = ReducedBucket(bucket.index, [s.name for s in slots], [s.parameter.grad for s in slots])
-            for hook in list(self._bucket_hooks.values()):
-                with torch.no_grad():
-                    hook(reduced)
+            calls += [partial(self._call_bucket_hook, key, reduced) for key in self._bucket_hooks]
+        return calls
+
+    def _call_bucket_hook(self, key: int, bucket: ReducedBucket) -> None:
+        if key in self._bucket_hooks:  # it may have removed itself
+            with torch.no_grad():
+                self._bucket_hooks[key](bucket)
 
     # Copies, which call no peer until they are trained.
 
@@ -331,6 +336,15 @@ def _call(module: torch.nn.Module, inputs: Any, kwargs: Any) -> Any:
     return module(*inputs, **kwargs)
 
 
+@ddp.never_compiled
+def _leave(scope: ExitStack, error: BaseException | None) -> None:
+    """The end of a `with` block, kept out of Dynamo's sight."""
+    if error is None:
+        scope.close()
+    else:
+        scope.__exit__(type(error), error, error.__traceback__)
+
+
 def _index(device: int | torch.device | str) -> int:
     index = device if isinstance(device, int) else torch.device(device).index
     return torch.cuda.current_device() if index is None else index
@@ -352,10 +366,7 @@ def _choose_group(group: dist.ProcessGroup | None, device_mesh: Any) -> dist.Pro
 
 def _check_module(module: torch.nn.Module, mixed_precision: object, config: Config) -> None:
     if any(isinstance(part, DistributedDataParallel) for part in module.modules()):
-        raise UnsupportedError(
-            "this module is already wrapped in DataParallel or DistributedDataParallel, and wrapping it twice "
-            "would reduce its gradients twice. If a framework wraps it for you, pass it the plain module."
-        )
+        raise UnsupportedError(_WRAPPED_TWICE)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise GradhooksError(
             "DataParallel is not needed for a module with no parameter that requires a gradient"

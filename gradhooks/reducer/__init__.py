@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Protocol
 
 import torch.distributed as dist
@@ -110,23 +111,19 @@ class Reducer:
             self.join.announce_step()
         span = trace("gradhooks.backward")
         span.__enter__()
+        at_end_of_backward(partial(self._end, current, span), partial(self._abort, current, span))
 
-        @never_compiled
-        def end() -> None:
-            try:
-                self._finish(current)
-            except BaseException as error:
-                span.__exit__(type(error), error, error.__traceback__)
-                raise
-            span.__exit__(None, None, None)
+    @never_compiled
+    def _end(self, current: BackwardPass, span: trace) -> None:
+        with ExitStack() as spans:
+            spans.push(span)
+            self._finish(current)
 
-        def raised() -> None:
-            # The user is about to get the original exception. A fault found here is raised by the next call.
-            current.failure = current.failure or "see its traceback for the cause"
-            with suppress(GradhooksError):
-                end()
-
-        at_end_of_backward(end, raised)
+    def _abort(self, current: BackwardPass, span: trace) -> None:
+        # The user is about to get the original exception. A fault found here is raised by the next call.
+        current.failure = current.failure or "see its traceback for the cause"
+        with suppress(GradhooksError):
+            self._end(current, span)
 
     def _finish(self, current: BackwardPass) -> None:
         with self._lock:

@@ -68,8 +68,13 @@ class BackwardPass:
         self._session.watchdog.steps += completed
         if failed and self.failure is None:
             raise BackwardError(f"backward raised on {name_ranks(failed)}: {next(iter(failed.values()))}")
-        for turn in turns if completed else ():
-            turn.review(measured)
+        if completed:
+            # Bucket hooks run last, so that one that raises cannot make this rank miss a round.
+            calls = [call for turn in turns for call in turn.bucket_hook_calls()]
+            for turn in turns:
+                turn.review(measured)
+            for call in calls:
+                call()
 
     def _reduce(self) -> Reports:
         try:

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.graph import get_gradient_edge
 
-from gradhooks._torch.autograd import post_accumulate_hooks, will_accumulate
+from gradhooks._torch.autograd import accumulator, post_accumulate_hooks, will_accumulate
 from gradhooks.bucket import Bucket, Slot
 from gradhooks.embedding_hook import EmbeddingHook
 from gradhooks.reduce_hook import NEVER, ReduceHook
@@ -72,9 +71,7 @@ class Gradients:
         """
         for hook in self._queued:
             parameter = hook.parameter
-            if hook.unpredictable or (
-                parameter.requires_grad and will_accumulate(get_gradient_edge(parameter).node)
-            ):
+            if hook.unpredictable or (parameter.requires_grad and will_accumulate(accumulator(parameter))):
                 continue
             hook.waiting = 0
             hook.bucket.pending -= 1

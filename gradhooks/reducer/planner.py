@@ -63,8 +63,9 @@ class Planner:
 
     def observe_tables(self, tables: Iterable[EmbeddingHook]) -> None:
         for hook in tables:
+            table = hook.parameter
             if 0 < hook.row_count <= hook.most_rows:
-                self._row_bytes[hook.name] = hook.row_count * (hook.parameter[0].nbytes + 8)
+                self._row_bytes[hook.name] = hook.row_count * (table.shape[1] * table.element_size() + 8)
 
     def advance(self, missed: set[str], emit_profile: Callable[[float, list[ParameterTiming]], None]) -> None:
         """Collective, after each step. `missed` are the split embeddings that came whole on some rank."""
@@ -168,7 +169,7 @@ class Planner:
 
     def _timings(self, ready: dict[str, float], dense_ready: dict[str, float]) -> list[ParameterTiming]:
         infos = sorted(self._infos(ready), key=lambda info: ready.get(info.name, 0.0))
-        return [
+        timings: list[ParameterTiming] = [
             {
                 "name": info.name,
                 "bytes": info.nbytes,
@@ -179,6 +180,11 @@ class Planner:
             }
             for info in infos
         ]
+        tables = {hook.name for hook in self.order if isinstance(hook, EmbeddingHook)}
+        for timing in timings:
+            if timing["name"] in tables:
+                timing["embedding"] = "plain" if timing["dense_ready"] is None else "tied"
+        return timings
 
     def _infos(self, ready: Mapping[str, float]) -> list[ParameterInfo]:
         infos = []

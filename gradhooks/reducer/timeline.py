@@ -21,7 +21,7 @@ class Stamps:
     forward_wait: float = 0.0
     backward_start: Stamp = None
     backward_end: Stamp = None
-    backward_cpu: float = 0.0
+    contention: float = 0.0
     end: Stamp = None
     step: int = 0
     plan: int = 0
@@ -43,11 +43,16 @@ class Sample:
     latency: float | None
 
 
+def _clocks() -> tuple[float, float, float]:
+    return time.perf_counter(), time.thread_time(), time.process_time()
+
+
 class Timeline:
     def __init__(self, model: int, lane: Lane) -> None:
         self.model, self.lane = model, lane
         self.stamps = Stamps()
         self._unread: deque[Stamps] = deque()
+        self._clocks = _clocks()
 
     def mark(self) -> Stamp:
         stamp = self.lane.now()
@@ -63,11 +68,14 @@ class Timeline:
         self.stamps.forward_end = self.mark()
 
     def backward_began(self) -> None:
-        self.stamps.backward_start, self.stamps.backward_cpu = self.mark(), time.thread_time()
+        self.stamps.backward_start, self._clocks = self.mark(), _clocks()
 
-    def backward_ended(self) -> None:
+    def backward_ended(self, buckets: Sequence[Bucket]) -> None:
         self.stamps.backward_end = self.mark()
-        self.stamps.backward_cpu = time.thread_time() - self.stamps.backward_cpu
+        wall, own, process = (now - then for now, then in zip(_clocks(), self._clocks, strict=True))
+        # Time off the CPU is the reduction's doing only as far as this process's other threads used it.
+        displaced = max(min(wall - own, process - own), 0.0)
+        self.stamps.contention = displaced + sum(bucket.fill_seconds for bucket in buckets)
 
     def step_ended(self, step: int, plan: int, buckets: Sequence[Bucket], extra_bytes: int) -> Stamps:
         stamps = self.stamps
@@ -140,5 +148,5 @@ class Timeline:
             "buckets": buckets,
         }
         if not self.lane.runs_behind_host:
-            record["backward_cpu_ms"] = round(stamps.backward_cpu * 1e3, 3)
+            record["contention_ms"] = round(stamps.contention * 1e3, 3)
         return record

@@ -1,6 +1,6 @@
 """One replica's part in one backward pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -47,7 +47,7 @@ class Turn:
         replica = self.replica
         if replica.stale or replica.timeline is None:
             return
-        replica.timeline.backward_ended()
+        replica.timeline.backward_ended(replica.gradients.queue)
         every = self._wrapper.config.watchdog.check_weights_every
         if self._checks_drift() and (replica.steps + 1) % every == 0:
             parameters = [hook.parameter for hook in replica.gradients.hooks]
@@ -100,11 +100,13 @@ class Turn:
         replica.clock, replica.armed, replica.looked = None, False, False
         replica.drift.optimizer_steps.clear()
 
+    def bucket_hook_calls(self) -> list[Callable[[], object]]:
+        return self._wrapper.bucket_hook_calls(self.replica.gradients.buckets)
+
     def review(self, measured: bool) -> None:
         """Collective, after a completed step: check the ranks against each other, and let the planner act."""
         replica, reports = self.replica, self._reports
         replica.read_timeline()
-        self._wrapper.buckets_reduced(replica.gradients.buckets)
         _compare_frozen([report["frozen"] for report in reports])
         names = [hook.name for hook in replica.gradients.hooks] if self._has_drift_news() else []
         if self._checks_drift() and replica.drift.review(reports, names, replica.steps - 1):

@@ -230,7 +230,8 @@ class Watchdog:
             last = now
             if self._exit_at is not None and now > self._exit_at and self._is_stuck():
                 telemetry.flush_all()
-                sys.stderr.flush()
+                assert self.fault is not None
+                print(f"{self.fault.kind.__name__}: {self.fault.message}", file=sys.stderr, flush=True)
                 os._exit(1)
 
     def _is_stuck(self) -> bool:

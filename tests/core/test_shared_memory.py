@@ -1,0 +1,100 @@
+"""The shared-memory transport: when it is chosen, several hosts, and a /dev/shm with no room."""
+
+import os
+import signal
+import stat
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+import gradhooks
+from gradhooks.transport import arena
+from tests.core.oracle import SMALL_BUCKETS, train_against_oracle
+from tests.core.test_loops import branch_by_rank_and_step
+from tests.ranks import Ranks
+
+
+def _train(rank, world, hosts=None, config=SMALL_BUCKETS, full_on=None):
+    if hosts:
+        os.environ["GRADHOOKS_HOST_ID"] = hosts[rank]
+    no_room = mock.patch.object(os, "posix_fallocate", side_effect=OSError(28, "No space left on device"))
+
+    def fill_up(net, step):
+        if (rank, step) == (full_on, 0):
+            no_room.start()
+
+    model = train_against_oracle(rank, world, "cpu", branch_by_rank_and_step, config=config, change=fill_up)
+    return model._replica().route(torch.device("cpu")).transports[0].name
+
+
+@pytest.mark.parametrize(
+    ("hosts", "expected"),
+    [("aa", "shared_memory"), ("ab", "gloo"), ("aabb", "shared_memory+gloo"), ("aba", "shared_memory+gloo")],
+)
+def test_auto_shares_memory_within_each_host(hosts, expected):
+    with Ranks(len(hosts)) as ranks:
+        assert ranks.run(_train, hosts) == [expected] * len(hosts)
+
+
+def test_asking_for_shared_memory_across_hosts_is_an_error():
+    with Ranks(2) as ranks:
+        for outcome in ranks.outcomes(_train, "ab", {"transport": "shared_memory"}):
+            assert "ConfigError" in outcome.error and "share a host" in outcome.error
+
+
+@pytest.mark.parametrize("hosts", ["aa", "aabb"])
+def test_running_out_of_room_mid_run_on_one_rank(hosts):
+    with Ranks(len(hosts)) as ranks:
+        outcomes = ranks.outcomes(_train, hosts, full_on=1)
+    assert [outcome.traceback for outcome in outcomes] == [""] * len(hosts)
+    assert outcomes[1].output.count("/dev/shm is full") == 1
+
+
+def _mount(rank, world, folder):
+    arena.DIRECTORY = folder
+    return _train(rank, world)
+
+
+def test_a_small_dev_shm_falls_back_with_a_warning(tmp_path):
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=64k", "tmpfs", tmp_path], capture_output=True
+    ).returncode:
+        pytest.skip("needs the right to mount a small tmpfs")
+    try:
+        with Ranks(2) as ranks:
+            outcomes = ranks.outcomes(_mount, str(tmp_path))
+    finally:
+        subprocess.run(["umount", "-l", tmp_path], check=True)
+    assert [outcome.value for outcome in outcomes] == ["gloo", "gloo"]
+    assert "--shm-size" in outcomes[0].output
+
+
+def _inspect_and_die(rank, world):
+    model = gradhooks.DataParallel(torch.nn.Linear(300, 300))
+    model(torch.ones(1, 300)).sum().backward()
+    memory = model._replica().route(torch.device("cpu")).transports[0]._host.arena
+    assert memory.offset(model.module.weight.grad) is not None  # no extra copy
+    facts = os.fstat(memory.descriptor)
+    assert (facts.st_nlink, stat.S_IMODE(facts.st_mode)) == (0, 0o600)  # no name to leave behind
+    torch.distributed.barrier()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_gradients_live_in_private_nameless_memory():
+    with Ranks(2) as ranks:
+        assert [outcome.exit_code for outcome in ranks.outcomes(_inspect_and_die)] == [-signal.SIGKILL] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/shm")
+def test_the_arena_reuses_and_returns_memory():
+    memory = arena.Arena()
+    kept, dropped = memory.empty(1000, torch.float32).fill_(7), memory.empty(1 << 20, torch.float32)
+    place, alias = memory.offset(dropped), dropped[5:]
+    del dropped
+    assert memory.offset(memory.empty(1 << 20, torch.float32)) != place
+    del alias
+    assert memory.empty(10, torch.float32) is not None
+    assert os.fstat(memory.descriptor).st_blocks * 512 <= 1 << 16 and kept.eq(7).all()
