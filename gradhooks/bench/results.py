@@ -6,7 +6,10 @@ from typing import Any
 
 from gradhooks.bench.spec import Contender
 
-WEIGHT_TOLERANCE = 0.01
+GRADIENT_TOLERANCE = 0.01
+# Training magnifies rounding: with three ranks, DDP's own bucket sizes end some percent apart on ResNet-18.
+# A contender that does not reduce ends near 1.
+WEIGHT_TOLERANCE = 0.25
 
 
 def summarize(workload: str, contenders: Sequence[Contender], measured: dict[str, Any]) -> dict[str, Any]:
@@ -20,13 +23,15 @@ def summarize(workload: str, contenders: Sequence[Contender], measured: dict[str
         "floor": [row for row in rows if row["kind"] == "floor"],
     }
     best = {label: min(group, key=lambda row: row["median_ms"]) for label, group in rivals.items() if group}
-    # DDP's own bucket sizes sum in different orders too, which shows how far rounding carries in this model.
-    tolerance = max([WEIGHT_TOLERANCE, *(4 * row["weight_gap"] for row in exact_ddp)])
+    tolerance = max([WEIGHT_TOLERANCE, *(2 * row["weight_gap"] for row in exact_ddp)])
     for row in rows:
         row["speedup"] = {label: rival["median_ms"] / row["median_ms"] for label, rival in best.items()}
         row["over_floor_ms"] = row["median_ms"] - best["floor"]["median_ms"] if "floor" in best else None
-        checked = row["kind"] == "gradhooks" and not row["lossy"] and exact_ddp
-        row["weights_match"] = row["weight_gap"] <= tolerance if checked else None
+        row["weights_match"] = None
+        if row["kind"] == "gradhooks" and not row["lossy"] and exact_ddp:
+            row["weights_match"] = (
+                row["gradient_gap"] <= GRADIENT_TOLERANCE and row["weight_gap"] <= tolerance
+            )
     return {
         "workload": workload,
         "parameters": measured["parameters"],

@@ -24,7 +24,7 @@ def print_setting(console: Console, setting: dict[str, Any]) -> None:
 
 def print_workload(console: Console, entry: dict[str, Any], plans: bool) -> None:
     rows = entry["contenders"]
-    size = f"{entry['parameters']:,} tensors, {entry['bytes'] / 2**20:.1f} MiB"
+    size = f"{entry['parameters']:,} tensors, {entry['bytes'] / 2**20:.3g} MiB"
     console.print(f"\n{entry['workload']}: {size}, {len(rows[0]['step_ms'])} steps each", style="bold")
     table = _table("contender", "median ms", "quartiles", "over floor", "DDP / this", "peak MiB", "steady")
     for row in rows:
@@ -54,7 +54,9 @@ def _verdict(row: dict[str, Any], best: dict[str, str]) -> str:
         weights = "not checked, since no exact DDP ran"
     else:
         finding = {True: "match DDP's", False: "DIFFER from DDP's", None: "lossy"}[row["weights_match"]]
-        weights = f"{finding} (gap {row['weight_gap']:.1e})"
+        weights = (
+            f"{finding} (gap {row['weight_gap']:.1e}; of one step's gradients {row['gradient_gap']:.1e})"
+        )
     return f"{row['name']}\n  speed: {', '.join(ratios) or 'nothing to compare with'}\n  weights: {weights}"
 
 

@@ -45,6 +45,11 @@ class Trainer:
         self._synchronize()
         return (time.perf_counter() - start) * 1000
 
+    def restore(self, state: dict[str, torch.Tensor]) -> None:
+        """SGD has no state to restore. `load_state_dict` would take time quadratic in the layers."""
+        for name, tensor in self.net.state_dict().items():
+            tensor.copy_(state[name])
+
     def _synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)

@@ -87,7 +87,7 @@ def _measure(job: launch.Job, tried: Sequence[str], steps: int) -> list[dict[str
 
 
 def _table(tried: Sequence[str], measured: Mapping[str, choices.Timing], best: str) -> Table:
-    table = Table("", "choice", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = Table("choice", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in ("steps", "median ms", "quartiles", "speed"):
         table.add_column(heading, justify="right", no_wrap=True)
     for choice in tried:
@@ -100,12 +100,14 @@ def _table(tried: Sequence[str], measured: Mapping[str, choices.Timing], best: s
                 f"{timing.low:.1f}-{timing.high:.1f}",
                 f"{speed:.2f}x",
             ]
-        table.add_row("*" if choice == best else "", choice, *cells)
+        table.add_row(choice, *cells, style="bold" if choice == best else None)
     return table
 
 
 def _write(out: Path, settings: Mapping[str, Any], overwrite: bool) -> None:
     text = writing.dumps(settings, out.suffix)
+    if out.suffix.lower() != ".json":
+        text = f"# Written by gradhooks tune. Keys that are not here keep their defaults.\n{text}"
     try:
         with out.open("w" if overwrite else "x", encoding="utf-8") as file:
             file.write(text)

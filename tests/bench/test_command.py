@@ -44,7 +44,7 @@ def test_one_run_gives_times_weights_memory_and_telemetry(tmp_path):
     floor, ddp, ours = entry["contenders"]
     assert len(ours["step_ms"]) == 4 and ours["speedup"]["ddp"] == ddp["median_ms"] / ours["median_ms"]
     assert ours["weights_match"] and "match DDP's" in done.stderr
-    assert floor["weight_gap"] > 0.1  # so the check can tell a contender that does not reduce
+    assert floor["weight_gap"] > 0.25 and floor["gradient_gap"] > 0.25  # so the check can fail
     if sys.platform == "linux":  # default DDP holds each gradient twice
         assert floor["peak_bytes"] > 2 * entry["bytes"]
         assert ddp["peak_bytes"] - floor["peak_bytes"] > 0.9 * entry["bytes"]

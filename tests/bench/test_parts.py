@@ -45,7 +45,10 @@ def test_a_codec_brings_in_ddps_fp16_hook():
 
 
 def entry(workload, figures):
-    rows = [{"step_ms": [ms - 1, ms, ms + 50], "weight_gap": gap} for ms, gap in figures.values()]
+    rows = [
+        {"step_ms": [ms - 1, ms, ms + 50], "weight_gap": gap, "gradient_gap": gap}
+        for ms, gap in figures.values()
+    ]
     measured = {"parameters": 1, "bytes": 4, "contenders": rows}
     return results.summarize(workload, spec.choose_contenders(list(figures), {}), measured)
 
