@@ -6,7 +6,7 @@ import numpy as np
 
 from gradhooks.report import buckets
 from gradhooks.report.buckets import Bucket, Wire
-from gradhooks.report.lateness import Straggler, find_straggler
+from gradhooks.report.lateness import FEWEST_STEPS, Straggler, find_straggler
 from gradhooks.report.run import Attempt, Record, Run, Table, Wrapper
 from gradhooks.telemetry.sampling import EVERY_STEP_UNTIL, STRIDE
 
@@ -67,10 +67,10 @@ class Analysis:
 
 def analyse(run: Run, attempt: Attempt, wrapper: Wrapper) -> Analysis:
     settled = _after_warm_up(wrapper.table.complete())
-    plans, counts = np.unique(settled["plan"][:, 0], return_counts=True)
-    number = plans[len(counts) - 1 - counts[::-1].argmax()]
-    steady = settled if len(plans) == 1 else settled.rows(settled["plan"][:, 0] == number)
-    plan = wrapper.plans.get(int(number))
+    number = _most_used_plan(settled)
+    chosen = settled["plan"][:, 0].astype(int) == number
+    steady = settled if chosen.all() else settled.rows(chosen)
+    plan = wrapper.plans.get(number)
     model = plan["of"] if plan and plan["of"]["config"] else wrapper.model
     wire = buckets.measure(run, steady, plan)
     exposed_ms = max(typical(steady.exposed), 0.0)
@@ -105,6 +105,14 @@ def _after_warm_up(table: Table) -> Table:
     sampled = chosen & (table.steps % STRIDE == 0)
     long = table.steps[-1] >= 1.5 * EVERY_STEP_UNTIL and sampled.sum() >= 30
     return table.rows(sampled if long else chosen)
+
+
+def _most_used_plan(table: Table) -> int:
+    """Of equals, the later. The plans that `auto` tries during warm-up count only in a very short run."""
+    used = table["plan"][:, 0]
+    after = used[table.steps >= WARM_UP_STEPS]
+    plans, counts = np.unique(after if len(after) >= FEWEST_STEPS else used, return_counts=True)
+    return int(plans[::-1][counts[::-1].argmax()])
 
 
 def _culprit(wire: Wire, profile: Record | None) -> Culprit | None:

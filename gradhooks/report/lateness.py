@@ -56,10 +56,13 @@ def find_straggler(table: Table, device: str) -> Straggler | None:
 
 def _always_late(table: Table, late: np.ndarray, threshold: float) -> Straggler | None:
     typical = np.median(late, axis=0)
-    often = (late > threshold / 2).mean(axis=0)
-    # A rank that is late by a coin's toss must not pass, however few the steps and many the ranks.
-    by_chance = 0.5 + np.sqrt(np.log(20 * late.shape[1]) / (2 * len(table)))
-    columns = np.flatnonzero((typical > threshold) & (often >= np.clip(by_chance, 0.7, 1.0) - 1e-9))
+    # One phase shows a steady delay more clearly than the whole step, which has the noise of all three.
+    measures = [late, *map(behind_peers, table.phases.values())]
+    often = np.max([(measure > threshold / 2).mean(axis=0) for measure in measures], axis=0)
+    # A rank that is late by luck must not pass, however few the steps and many the ranks. This is
+    # Hoeffding's bound at 1 in 20, with three steps counted as one, since luck comes in streaks.
+    by_chance = 0.5 + np.sqrt(np.log(20 * late.shape[1]) / (2 * len(table) / 3))
+    columns = np.flatnonzero((typical > threshold) & (often >= np.clip(by_chance, 0.7, 0.95) - 1e-9))
     if not len(columns):
         return None
     worst = int(columns[typical[columns].argmax()])

@@ -95,8 +95,9 @@ def _basis(analysis: Analysis) -> Iterator[str]:
         yield f"The figures leave out {name_ranks(left_out)}, for having too few steps."
     if analysis.steady.steps[-1] < WARM_UP_STEPS:
         yield "The run is short, so its figures may still reflect warm-up."
-    if len(analysis.steady) < 0.75 * len(analysis.settled):
-        share = f"{len(analysis.steady)} of {len(analysis.settled)} steps"
+    steady, settled = (int((t.steps >= WARM_UP_STEPS).sum()) for t in (analysis.steady, analysis.settled))
+    if steady < 0.75 * settled:
+        share = f"{steady} of {settled} steps"
         yield f"The plan changed during the run. The figures are for the most used plan, on {share}."
     if np.nansum(table["skipped_steps"]):
         yield f"After step {EVERY_STEP_UNTIL:,}, one step in {STRIDE} is on disk."

@@ -88,7 +88,7 @@ def _beyond_the_bucket(analysis: Analysis, culprit: Culprit) -> str:
         return f" More, {ms(analysis.wire.tail_ms)}, goes after the buckets, to the closing round{extra}."
     if others_ms > culprit.exposed_ms:
         total = size(sum(bucket.bytes for bucket in analysis.buckets))
-        return f" {len(exposed) - 1} more are still under way when backward ends; a step sends {total}."
+        return f" In all, {len(exposed)} buckets are unfinished when backward ends; a step sends {total}."
     return ""
 
 
