@@ -26,7 +26,7 @@ class Image:
 
     def apply(self, instruction: str, rest: str) -> None:
         if instruction in ("ENV", "ARG"):
-            self.env.update(pair.split("=", 1) for pair in Template(rest).substitute(self.env).split())
+            self.env |= dict(pair.split("=", 1) for pair in Template(rest).substitute(self.env).split())
         elif instruction == "RUN":
             self.run(["sh", "-c", rest])
         elif instruction == "COPY":

@@ -13,12 +13,11 @@ from .cluster import ANSWER_SECONDS, Placement, last_line
 from .collector import Collector
 from .environment import attempt_variables
 from .events import Event, Failure
-from .spec import Launch
+from .spec import STOP_SECONDS, Launch
 from .worker import Update
 
 POLL_SECONDS = 0.1
 SETTLE_SECONDS = 3.0  # after a failure, for peers to notice it, flush their telemetry and exit by themselves
-STOP_SECONDS = 10.0  # from a signal to SIGKILL
 
 
 class Attempt:

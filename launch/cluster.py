@@ -107,10 +107,11 @@ class Placement:
         wait, began, told = self._launch.job.wait, time.monotonic(), False
         while ray.wait(answers, num_returns=len(answers), timeout=0.5)[1]:
             waited = time.monotonic() - began
-            placed = ray.util.placement_group_table(self._group)["state"] == "CREATED"
+            state = ray.util.placement_group_table(self._group)["state"]
+            placed = state == "CREATED" or self._launch.address is None
             if waited > wait + ANSWER_SECONDS and placed:
                 raise LaunchError(f"Ray found room, but had not started the workers after {waited:.0f} s")
-            if placed or self._launch.address is None:
+            if placed:
                 continue
             if waited > wait:
                 raise LaunchError(f"no room after {wait:g} s (see --wait): {self._shortage()}")
@@ -136,7 +137,8 @@ class Placement:
 def _bundles(launch: Launch) -> list[dict[str, float]]:
     """A CPU for each rank, and a GPU if any are to be had. On this machine, ranks may outnumber cores."""
     job = launch.job
-    gpus = job.device == "cuda" or (job.device == "auto" and ray.cluster_resources().get("GPU", 0) > 0)
+    insist = job.device == "cuda" and launch.address is not None  # a cluster may yet add GPU nodes
+    gpus = insist or (job.device != "cpu" and ray.cluster_resources().get("GPU", 0) > 0)
     cpus = [1 if launch.address is None else ranks for ranks in job.layout]
     return [{"CPU": cpu, **({"GPU": n} if gpus else {})} for cpu, n in zip(cpus, job.layout, strict=True)]
 

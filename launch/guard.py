@@ -53,7 +53,7 @@ class Guard:
 
     def _tell(self, kind: str, value: object) -> None:
         assert self._process.stdin
-        with suppress(BrokenPipeError):
+        with suppress(BrokenPipeError, ValueError):  # the guard has ended
             os.write(self._process.stdin.fileno(), json.dumps([kind, value]).encode() + b"\n")
 
 

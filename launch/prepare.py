@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from dataclasses import replace
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,7 +29,7 @@ def prepare(job: Job) -> Launch:
     plan = given.get("strategy", {}).get("plan")
     out = job.out or loaded.telemetry.dir or Path("runs", time.strftime("%Y%m%d-%H%M%S"))
     return Launch(
-        job=job,
+        job=replace(job, args=list(map(str, job.args)), env=dict(job.env)),  # plain data, to be pickled
         address=address,
         cwd=Path.cwd(),
         environ=dict(os.environ),

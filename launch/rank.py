@@ -41,7 +41,9 @@ class Rank:
     def frozen_for(self) -> float:
         """For how many seconds each look has found the process suspended."""
         with suppress(psutil.Error):
-            if self._process.returncode is None and is_suspended(self._process.pid):
+            # Not "tracing stop": profilers and strace put a healthy process there all the time.
+            alive = self._process.returncode is None
+            if alive and psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED:
                 self._frozen_since = self._frozen_since or time.time()
                 return time.time() - self._frozen_since
         if not self._stopped:
@@ -66,8 +68,3 @@ class Rank:
         self.exit = Exit.of(
             self.rank, self._host, code, self._stderr, when=when, stopped=stopped, frozen=frozen
         )
-
-
-def is_suspended(pid: int) -> bool:
-    # Not "tracing stop": profilers and strace put a healthy process there all the time.
-    return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)

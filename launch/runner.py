@@ -5,6 +5,7 @@ import signal
 import sys
 import tempfile
 import threading
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -150,6 +151,8 @@ def _report(folder: Path) -> None:
             _say("no report: no rank recorded a step of gradhooks.DataParallel (see --replace-ddp)")
     except (GradhooksError, OSError) as error:
         _say(f"no report: {error}")
+    except Exception:
+        _say(f"no report:\n{traceback.format_exc()}")
 
 
 def _remove_if_unused(folder: Path) -> None:

@@ -60,7 +60,8 @@ def pack(launch: Launch) -> Parcel:
                 archive.add(path, str(path.relative_to(root)), recursive=False)
             except OSError as error:
                 raise LaunchError(f"cannot ship {path}: {error.strerror}") from error
-    return Parcel(buffer.getvalue(), os.path.relpath(cwd, root), script and os.path.relpath(script, cwd))
+    entry = os.path.relpath(script, cwd) if script else None
+    return Parcel(buffer.getvalue(), os.path.relpath(cwd, root), entry)
 
 
 def unpack(parcel: Parcel, root: Path) -> Path:

@@ -15,6 +15,7 @@ DEVICES = ("auto", "cpu", "cuda")
 MAX_NODES = 10_000
 MAX_LOCAL_NODES = 32
 MAX_LOCAL_RANKS = 512
+STOP_SECONDS = 10.0  # from a signal to SIGKILL
 
 
 class LaunchError(GradhooksError):
@@ -114,7 +115,7 @@ class Launch:
         job = self.job
         replace = ["-m", "gradhooks.integrations.replace_ddp"] if job.replace_ddp else []
         target = [*(["-m"] if job.module else []), script or os.fspath(job.script)]
-        return [sys.executable, "-u", *replace, *target, *map(str, job.args)]
+        return [sys.executable, "-u", *replace, *target, *job.args]
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -80,6 +81,13 @@ def test_the_last_lines_are_the_first_failure(launcher, delay, start):
     assert ending.endswith("ValueError: the data ran out\n")
     assert "[rank 1] ValueError: the data ran out\n" in job.stderr
     assert job.processes() == []
+
+
+def test_a_frozen_rank_is_named_under_torchrun(start):
+    job = start(
+        *GRADHOOKS, "run", "--launcher=torchrun", "--nproc-per-node=2", SCRIPTS / "misbehave.py", "freeze"
+    )
+    assert re.search(r"First failure: rank 1 on \S+ was frozen", job.finish(1).stderr.splitlines()[-1])
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

@@ -52,7 +52,7 @@ def test_every_strategy_gives_the_weights_of_ddp(launcher, world, start, work):
 )
 def test_a_restart_resumes_from_the_checkpoint(launcher, fault, notice, start, work):
     flags = ["--launcher", launcher, "--nproc-per-node=2", "--max-restarts=1", "--out=run"]
-    flags += ["--set=watchdog.warn_after=2s", "--set=watchdog.abort_after=5s"] if fault == "freeze" else []
+    flags += ["--set=watchdog.warn_after=2s", "--set=watchdog.abort_after=8s"] if fault == "freeze" else []
     job = start(*GRADHOOKS, "run", *flags, SCRIPTS / "resumable.py", work, fault).finish()
     assert_undisturbed(work)
     assert notice in job.stderr

@@ -15,8 +15,9 @@ if dist.get_rank() == dist.get_world_size() - 1:
         except KeyError as error:
             raise ValueError("the data ran out") from error
     except ValueError:
-        dist.destroy_process_group()  # its peers now fail, and print their errors, before it does
-        time.sleep(float(sys.argv[1]))
+        if delay := float(sys.argv[1]):
+            dist.destroy_process_group()  # its peers now fail, and print their errors, before it does
+            time.sleep(delay)
         sys.excepthook(*sys.exc_info())
         os._exit(7)
 dist.barrier()

@@ -1,6 +1,7 @@
-"""Ranks that hang or flood, by the first argument. Imports no torch."""
+"""Ranks that hang, flood or freeze, by the first argument. Imports no torch."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -27,5 +28,15 @@ def flood():
     Path("flooded").touch()
 
 
+def freeze():
+    """Rank 1 is suspended, and rank 0 then gives up on it, as the watchdog would."""
+    if RANK == 1:
+        os.symlink(f"/proc/{os.getpid()}/status", "status")
+        signal.raise_signal(signal.SIGSTOP)
+    while not (Path("status").exists() and "(stopped)" in Path("status").read_text()):
+        time.sleep(0.05)
+    sys.exit("StallError: a rank stayed away")
+
+
 if __name__ == "__main__":
-    {"hang": hang, "flood": flood}[sys.argv[1]]()
+    {"hang": hang, "flood": flood, "freeze": freeze}[sys.argv[1]]()
