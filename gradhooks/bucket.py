@@ -77,6 +77,8 @@ class Bucket:
             None  # made at first use, when an older plan's memory is free again
         )
         self.payload: Payload
+        self._views: list[torch.Tensor] = []
+        self._small_views: list[torch.Tensor] = []
         self.label = f"bucket {index} ({summarize([slot.name for slot in slots])})"
         self.reset()
 

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.optim", "pytest"])
+CONTEXT.set_forkserver_preload(
+    ["torch", "torch._dynamo", "torch.distributed.optim", "gradhooks.parallel", "pytest"]
+)
 
 
 @dataclass

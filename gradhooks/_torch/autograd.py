@@ -7,7 +7,7 @@ import torch
 from torch.autograd.graph import Node, get_gradient_edge
 
 foreach_copy: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
-tensor_owners: Callable[[torch.Tensor], int] = torch.Tensor._use_count
+tensor_owners: Callable[[torch.Tensor], int] = torch.Tensor._use_count  # type: ignore[attr-defined]
 
 
 def queue_callback(callback: Callable[[], None]) -> None:

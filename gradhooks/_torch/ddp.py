@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.distributed.utils import _to_kwargs
@@ -15,11 +15,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def never_compiled(function: _Function) -> _Function:
     """Keep Dynamo out of `function` and all that it calls, without importing Dynamo now."""
-    return torch._disable_dynamo(function)
+    return cast(_Function, torch._disable_dynamo(function))
 
 
 def compiles_callees_only(function: _Function) -> _Function:
-    return torch._disable_dynamo(function, recursive=False)
+    return cast(_Function, torch._disable_dynamo(function, recursive=False))
 
 
 def active_ddp() -> Any:

@@ -43,7 +43,7 @@ class DDPSurface(DistributedDataParallel):
         raise NotImplementedError
 
     @property
-    def reducer(self) -> ReducerSurface:  # type: ignore[override]
+    def reducer(self) -> ReducerSurface:
         return ReducerSurface(self)
 
     @property
@@ -55,7 +55,7 @@ class DDPSurface(DistributedDataParallel):
         self.forward_sync_buffers = value
 
     @property
-    def modules_buffers(self) -> list[torch.Tensor]:  # type: ignore[override]
+    def modules_buffers(self) -> list[torch.Tensor]:
         return list(self.module.buffers())
 
     @property

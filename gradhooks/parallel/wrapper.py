@@ -57,6 +57,8 @@ class DataParallel(DDPSurface):
     collective, and raises on every rank if their models or configs differ.
     """
 
+    _group: dist.ProcessGroup | None
+
     def __init__(
         self,
         module: torch.nn.Module,
@@ -281,7 +283,7 @@ class DataParallel(DDPSurface):
         self._forget_runtime()
 
     def _forget_runtime(self) -> None:
-        self._group: dist.ProcessGroup | None = None
+        self._group = None
         self._local: Replica | None = None
         self._bucket_hooks: dict[int, Callable[[ReducedBucket], object]] = {}
         self._logging_data = LoggingData()

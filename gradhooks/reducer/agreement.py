@@ -47,7 +47,7 @@ def _raise_difference(everyone: Sequence[dict[str, Any]]) -> None:
 
 
 def _compare_tensors(kind: str, lists: Sequence[list[list[str]]]) -> None:
-    tables = [dict(pairs) for pairs in lists]  # type: ignore[arg-type]
+    tables = [dict(pairs) for pairs in lists]
     for position, row in enumerate(zip_longest(*lists)):
         if all(entry == row[0] for entry in row):
             continue

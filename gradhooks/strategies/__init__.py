@@ -27,7 +27,7 @@ def make_plan(config: StrategyConfig, parameters: Sequence[ParameterInfo], link:
     """Plan `parameters`, which come in the order their gradients are expected."""
     if config.plan is not None:
         return _pinned(config.plan, parameters)
-    kind = {"auto": Auto, **FIXED}.get(config.name) or resolve("strategy", config.name)
+    kind = Auto if config.name == "auto" else FIXED.get(config.name) or resolve("strategy", config.name)
     chosen = [list(names) for names in kind(config).buckets(parameters, link)]
     _check_cover(chosen, parameters, f"strategy {config.name!r}")
     return Plan(config.name, _divide(chosen, parameters))

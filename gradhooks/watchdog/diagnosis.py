@@ -91,6 +91,8 @@ class Inquiry:
             if silent[0] not in self.states:
                 return silent, "never reached gradhooks.DataParallel(...)"
             return silent, frozen(mine)
+        if len(self._heard.keys() - {self.rank}) < self.world - 1:  # what the store holds may be old
+            return [], "its peers have not answered yet"
         behind = [rank for rank, state in self.states.items() if state["rounds"] < mine["rounds"]]
         if behind:
             state = self.states[behind[0]]

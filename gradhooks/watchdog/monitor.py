@@ -64,7 +64,7 @@ class Watchdog:
         self._trainer = threading.get_ident()
         self._identity = {"host": host_id(), "pid": os.getpid()}
         self._period = max(0.2, self._world / 1000)  # keeps the store's load flat in a large job
-        self._presence = Presence(store.clone(), self._rank, self._world)
+        self._presence = Presence(store, self._rank, self._world)
         self._presence.publish(self._state())
         self._departed: dict[int, dict[str, Any]] = {}
         self._host_wait: _Wait | None = None
@@ -278,7 +278,7 @@ class Watchdog:
         if store_is_silent:
             ranks, why = [0], f"holds the store, and {diagnosis.frozen(self._state())}"
         else:
-            ranks, why = wait.inquiry.missing() if wait.inquiry else ([], "no peer has been heard from yet")
+            ranks, why = wait.inquiry.missing() if wait.inquiry else ([], "its peers have not answered yet")
         oldest = next(filter(None, (lane.oldest() for lane in self.lanes)), None)
         awaited = oldest.label if oldest else wait.what
         text = f"rank {self._rank} has waited {waited:.0f} s in step {self.steps} for {awaited}"

@@ -61,12 +61,12 @@ def locate(thread: int, group: dist.ProcessGroup | None) -> tuple[str, str | Non
 
 
 class Presence:
-    def __init__(self, store: dist.Store, rank: int, world: int) -> None:
-        self._store, self._rank, self._world = store, rank, world
+    def __init__(self, store: Any, rank: int, world: int) -> None:
+        self._store, self._rank, self._world = store.clone(), rank, world
         self._asked = b""
         self._known: list[int] = []
         for key in ("news", "asked"):
-            store.append(key, "\n")
+            self._store.append(key, "\n")
 
     def poll(self) -> tuple[list[dict[str, Any]], bool]:
         """All the news, and whether a rank has asked for states since the last call."""

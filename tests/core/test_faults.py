@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -253,7 +254,7 @@ def test_a_frozen_or_stuck_rank_is_named_and_the_job_ends(doomed, tmp_path, vict
     warning, abort = [line for line in peer.output.splitlines() if line.startswith("gradhooks: rank")]
     for line in (warning, abort):
         assert f"Missing: rank {victim}" in line and "after step 2" in line
-        assert "for bucket" in line and ".weight" in line
+        assert re.search(r"for bucket \d \(\d\.(weight|bias)", line)
         assert ("frozen" if number else "test_faults.py") in line
     if not number:
         assert outcomes[victim].exit_code == 1
