@@ -49,8 +49,7 @@ def main() -> None:
     launched = "RANK" in os.environ
     device = gradhooks.init() if launched else torch.device("cpu")
     net = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 1)).to(device)
-    # The periodic comparison of the replicas' weights would find no weights to read.
-    model = gradhooks.DataParallel(net, config={"watchdog": {"check_weights_every": 0}}) if launched else net
+    model = gradhooks.DataParallel(net) if launched else net
     optimizer = torch.optim.SGD(net.parameters(), lr=0.02)
     offload = Offload(net)  # after wrapping, which gives every rank the weights of rank 0
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import accelerate
+import accelerate  # type: ignore[import-untyped]
 from torch import nn
 
 from gradhooks.config import load

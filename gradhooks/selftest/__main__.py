@@ -17,6 +17,7 @@ def main(kind: str = "auto") -> None:
     if kind == "cuda" and not torch.cuda.is_available():
         sys.exit(f"gradhooks: torch {torch.__version__} finds no CUDA device on this node")
     os.environ.pop("GRADHOOKS_CONFIG", None)  # each check states its own
+    os.environ.pop("GRADHOOKS_RUN_DIR", None)  # a report on these steps would mean nothing
     on_gpu = kind != "cpu" and torch.cuda.is_available()
     if on_gpu:
         os.environ.update(gpu_settings(os.environ, torch.cuda.device_count()))

@@ -61,8 +61,8 @@ def weights_of_ddp(device: torch.device) -> str | None:
     return difference(weights[0], weights[1])
 
 
-def codec(device: torch.device, name: str, tolerance: float) -> str | None:
-    trial = Trial(device)
+def codec(device: torch.device, name: str, tolerance: float, steps: int = 3) -> str | None:
+    trial = Trial(device, steps)
     found = trial.run(trial.wrap(codec={"name": name}))
     ours = torch.cat([gradient.flatten() for gradient in found[-1].values() if gradient is not None])
     dist.broadcast(first := ours.clone(), 0)
@@ -157,7 +157,8 @@ CHECKS: dict[str, Check] = {
     "codec bf16": partial(codec, name="bf16", tolerance=0.05),
     "codec fp16": partial(codec, name="fp16", tolerance=0.05),
     "codec int8": partial(codec, name="int8", tolerance=0.1),
-    "codec powersgd": partial(codec, name="powersgd", tolerance=2),
+    # A projection to low rank is only sure to be nearer than zero is, and only before error feedback.
+    "codec powersgd": partial(codec, name="powersgd", tolerance=0.99, steps=1),
     "backward raises on one rank, and all recover": failed_backward,
     "race with a slow backward": slow_backward,
     "race with a slow reduction": slow_reduction,

@@ -59,6 +59,14 @@ def clipping(rank, world):
     assert any(gradient.norm() > 1 for gradient in mean_gradients(world, 24))
 
 
+def gradient_hooks(rank, world):
+    model = wrap(net := Tied(), world)
+    train(model, rank, steps=25)  # the hooks come once the embedding has been split
+    for parameter in net.parameters():
+        gradhooks.register_grad_hook(parameter, torch.abs)
+    torch.testing.assert_close(train(model, rank, steps=3), mean_gradients(world, 2, torch.abs))
+
+
 def profiling(rank, world):
     model = wrap(net := Tied(), world)
     profiler = OpProfiler(net)
@@ -89,12 +97,12 @@ def offloading(rank, world):
         torch.testing.assert_close(net.state_dict(), before)
 
 
-@pytest.mark.parametrize("check", [clipping, profiling, offloading])
+@pytest.mark.parametrize("check", [clipping, gradient_hooks, profiling, offloading])
 def test_without_data_parallel(check):
     check(0, 1)
 
 
-@pytest.mark.parametrize("check", [clipping, profiling, offloading])
+@pytest.mark.parametrize("check", [clipping, gradient_hooks, profiling, offloading])
 def test_with_data_parallel(check, run):
     run(2, check)
 

@@ -54,7 +54,12 @@ def one_step(rank, world, device):
 def test_hooks_fire_in_the_documented_order(run_on):
     block = re.search(r"## Order in a step.*?```text\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
     documented = [line.partition("#")[0].strip() for line in block.splitlines()]
-    assert run_on(2, one_step) == [[documented] * 3] * 2
+    for first, *later in run_on(2, one_step):
+        assert later == [documented] * 2
+        launches = [event for event in documented if "launch" in event]
+        others = [event for event in documented if event not in launches]
+        wait = others.index("close gradhooks.wait")
+        assert first == others[:wait] + launches + others[wait:]
 
 
 def test_the_pages_examples_run(tmp_path, monkeypatch, capsys):

@@ -20,7 +20,7 @@ def main(arguments: list[str]) -> None:
         sys.exit(USAGE)
     replacement = replace_ddp(announce=True)
     # For the scripts that ask `type(model) is DistributedDataParallel`.
-    torch.nn.parallel.DistributedDataParallel = DataParallel  # type: ignore[misc,assignment]
+    torch.nn.parallel.DistributedDataParallel = DataParallel  # type: ignore[misc]
     sys.argv = command
     try:
         (_run_module if is_module else _run_script)(command[0])
