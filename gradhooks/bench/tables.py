@@ -19,7 +19,8 @@ def print_setting(console: Console, setting: dict[str, Any]) -> None:
     hardware = setting["gpu"] or f"{setting['cores']} cores of {setting['cpu']}"
     link = f"a {setting['link_bits_per_s'] / 1e6:g} Mbit/s link" if setting["link_bits_per_s"] else "one host"
     compiled = ", compiled" if setting["compile"] else ""
-    console.print(f"{setting['ranks']} ranks on {link}; {hardware}; torch {setting['torch']}{compiled}")
+    ranks = "1 rank" if setting["ranks"] == 1 else f"{setting['ranks']} ranks"
+    console.print(f"{ranks} on {link}; {hardware}; torch {setting['torch']}{compiled}")
 
 
 def print_workload(console: Console, entry: dict[str, Any], plans: bool) -> None:
