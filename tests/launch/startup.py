@@ -17,7 +17,6 @@ COMMANDS = {
     "torchrun": [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"],
     "running cluster, one node": [*RUN, f"--address={Cluster.address}", "--nproc-per-node=2"],
     "running cluster, two nodes": [*RUN, f"--address={Cluster.address}", "--nnodes=2"],
-    "embedded cluster": [*RUN, "--nproc-per-node=2"],
 }
 
 
@@ -39,6 +38,7 @@ def main(rounds):
         for _ in range(rounds):
             for name, command in COMMANDS.items():
                 times[name].append(seconds_to_first_step(cluster, command))
+                print(f"{name}: {times[name][-1]:.2f} s", file=sys.stderr)
     finally:
         cluster.close()
     for name, own in times.items():
