@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from gradhooks.launch import embedded
-from gradhooks.launch.guard import Guard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from examples.with_ray_train import build, fit
+from gradhooks.launch import embedded
+from gradhooks.launch.guard import Guard
 from tests.integrations.test_frameworks import EXAMPLES, needs
 
 DRIVER = """
