@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -134,12 +135,11 @@ def cost() -> None:
 
 
 def scale() -> None:
-    from tests.report.generated import Job, late
-
+    generated = import_module("tests.report.generated")
     print("| Ranks | Steps | Input MB | Seconds | Peak MB |")
     for ranks, steps in ((128, 1000), (512, 250), (512, 1000)):
         with tempfile.TemporaryDirectory() as folder:
-            path = Job(ranks, steps, delay=late(77, 1)).write(Path(folder))
+            path = generated.Job(ranks, steps, delay=generated.late(77, 1)).write(Path(folder))
             megabytes = sum(file.stat().st_size for file in path.iterdir()) / 1e6
             began = time.perf_counter()
             child = subprocess.Popen(

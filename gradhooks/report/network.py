@@ -11,8 +11,8 @@ from gradhooks.strategies.cost import Link
 PAYLOAD_SHARE = 0.95
 """What TCP, IP and Ethernet leave of a line's rate."""
 USUAL_LATENCY_MS = {"cpu": 0.4, "cuda": 0.03}
-CODEC_MS_PER_MIB = {"none": 0.0, "bf16": 0.5, "fp16": 0.5, "int8": 1.5, "powersgd": 2.0}
-"""One CPU core's time to encode and decode. A GPU's is taken as nothing."""
+CODEC_MS_PER_MIB = {"none": 0.0, "bf16": 0.1, "fp16": 0.1, "int8": 0.45, "powersgd": 1.25}
+"""One CPU core's time to encode and decode, from benchmarks/codec_speed.py. A GPU's is taken as nothing."""
 
 _ITEM_SIZES = {"float16": 2, "bfloat16": 2, "float64": 8, "complex128": 8}
 

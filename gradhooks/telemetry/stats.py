@@ -46,7 +46,8 @@ class Stats:
         """Flat and numeric, with the same keys before the first step, so that any logger takes it."""
         recent = self._recent.copy() or [(0.0,) * len(PHASES)]
         medians = {
-            name: median(column) for name, column in zip(PHASES, zip(*recent, strict=True), strict=True)
+            name: round(median(column), 3)
+            for name, column in zip(PHASES, zip(*recent, strict=True), strict=True)
         }
         buckets = self._last["buckets"] if self._last else []
         return {
