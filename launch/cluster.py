@@ -100,7 +100,7 @@ class Placement:
         strategy = PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=index)
         actor: Any = ray.remote(Worker)
         options = actor.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=strategy)
-        return options.remote(self._launch, index, cpus, gpus > 0)
+        return options.remote(self._launch, index, cpus)
 
     def _wait_for(self, answers: list[Any]) -> None:
         """Waits `--wait` for room, and then a while longer for workers that have room to start."""

@@ -38,11 +38,11 @@ class Update:
 class Worker:
     """No call waits for a rank, so a node that does not answer is in trouble itself."""
 
-    def __init__(self, launch: Launch, node: int, cpus: int, gpus: bool) -> None:
+    def __init__(self, launch: Launch, node: int, cpus: int) -> None:
         self._launch, self._node = launch, node
         self._ip = ray.util.get_node_ip_address()
         self._host = f"node {node}" if launch.address is None else f"{socket.gethostname()} ({self._ip})"
-        self._env = self._environment(cpus, gpus)
+        self._env = self._environment(cpus)
         self._cwd, self._command = launch.cwd, launch.command()
         self._copy: tuple[Path, dict[Path, int]] | None = None
         self._guard: Guard | None = None
@@ -103,7 +103,7 @@ class Worker:
             self._guard.close()
         self._guard, self._ranks = None, []
 
-    def _environment(self, cpus: int, gpus: bool) -> dict[str, str]:
+    def _environment(self, cpus: int) -> dict[str, str]:
         launch, layout = self._launch, self._launch.job.layout
         if launch.address is None:
             env = environment.defaults(self._ip, sum(layout)) | launch.environ
@@ -111,6 +111,9 @@ class Worker:
             env = environment.defaults(self._ip, layout[self._node]) | environment.without_rays_changes(cpus)
             env |= launch.environ
         env |= launch.job.env
-        if gpus or launch.address is not None or launch.job.device == "cpu":
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))
+        if launch.address is not None:  # Ray lists them in no fixed order
+            gpus = sorted(map(str, ray.get_gpu_ids()), key=lambda name: (len(name), name))
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        elif shares := environment.share_gpus(launch):
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(shares[self._node])
         return env

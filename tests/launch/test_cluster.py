@@ -67,7 +67,8 @@ def test_nodes_get_the_folder_the_config_chosen_variables_and_their_gpus(cluster
 
     ranks = described(job.stdout)
     assert ranks[0]["host"] == ranks[1]["host"] != ranks[2]["host"]
-    assert [len(rank["env"]["CUDA_VISIBLE_DEVICES"].split(",")) for rank in ranks] == [2, 2, 1]
+    gpus = [rank["env"]["CUDA_VISIBLE_DEVICES"] for rank in ranks]
+    assert gpus[:2] == ["0,1", "0,1"] and gpus[2] in ("0", "1")
     assert [rank["env"].get("OMP_NUM_THREADS") for rank in ranks] == ["1", "1", None]
     for number, rank in enumerate(ranks):
         assert rank["env"]["MASTER_ADDR"] == f"10.77.0.{ranks[0]['host'].removeprefix('worker')}"
