@@ -6,6 +6,7 @@ from tests.launch.jobs import GRADHOOKS, Command
 
 
 @pytest.mark.ray
+@pytest.mark.timeout(400)
 @pytest.mark.skipif(not can_isolate(), reason="needs the right to make namespaces")
 def test_two_nodes_that_share_no_files():
     cluster = Cluster()
