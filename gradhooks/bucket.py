@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from time import thread_time
 from typing import Any
 
@@ -12,8 +13,10 @@ from gradhooks.codecs.base import Payload
 from gradhooks.plan import summarize
 from gradhooks.transport.lane import Route, Stamp, Transfer
 
-# A gradient of this size is moved as it arrives, while it is in cache, and freed. Smaller ones move together.
+# Gradients are moved while they are still in cache, and freed for backward to reuse. A large one moves as
+# it arrives. Small ones wait for each other, since a call costs more than their copy.
 _LARGE_BYTES = 64 << 10
+_BATCH_BYTES = 256 << 10
 
 
 def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
@@ -37,14 +40,14 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
 class Slot:
     """One parameter's place in a bucket."""
 
-    __slots__ = ("bucket", "filled", "graph", "large", "name", "parameter", "view")
+    __slots__ = ("batch", "bucket", "filled", "graph", "name", "parameter", "view")
+    batch: "Batch"
     bucket: "Bucket"
     view: torch.Tensor
 
     def __init__(self, name: str, parameter: torch.Tensor) -> None:
         self.name, self.parameter = name, parameter
-        self.large = False
-        self.filled = False  # a large slot's view holds a gradient of this pass
+        self.filled = False  # it is alone in its batch, and its view holds a gradient of this pass
         self.graph: torch.Tensor | None = None  # under create_graph, the local gradient with its history
 
     def remove_gradient(self) -> torch.Tensor | None:
@@ -58,6 +61,37 @@ class Slot:
         return grad.detach()
 
 
+class Batch:
+    """Neighbouring slots that are filled together: one large gradient, or several small ones."""
+
+    __slots__ = ("done", "pending", "region", "slots", "views")
+    region: torch.Tensor
+    views: list[torch.Tensor]
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self.slots, self.pending, self.done = slots, len(slots), False
+        for slot in slots:
+            slot.batch = self
+
+
+def _batches(slots: Sequence[Slot], itemsize: int) -> list[Batch]:
+    """Large slots first, so that the small ones lie side by side."""
+    large: list[list[Slot]] = []
+    small: list[list[Slot]] = []
+    room = 0
+    for slot in slots:
+        nbytes = slot.parameter.numel() * itemsize
+        if nbytes >= _LARGE_BYTES:
+            large.append([slot])
+            continue
+        if room <= 0:
+            small.append([])
+            room = _BATCH_BYTES
+        small[-1].append(slot)
+        room -= nbytes
+    return [Batch(members) for members in large + small]
+
+
 class Bucket:
     def __init__(
         self, index: int, slots: Sequence[Slot], route: Route, scale: float, split: str | None
@@ -65,53 +99,61 @@ class Bucket:
         first = slots[0].parameter
         self.index, self.route, self.scale, self.split = index, route, scale, split
         self.dtype, self.device = gradient_dtype(first), first.device
+        self.label = f"bucket {index} ({summarize([slot.name for slot in slots])})"
+        self._batches = _batches(slots, self.dtype.itemsize)
+        self.slots = [slot for batch in self._batches for slot in batch.slots]
         for slot in slots:
-            slot.bucket, slot.large = self, slot.parameter.numel() * self.dtype.itemsize >= _LARGE_BYTES
-        self._large = [slot for slot in slots if slot.large]
-        self._small = [slot for slot in slots if not slot.large]
-        self.slots = self._large + self._small
+            slot.bucket = self
         self._layout = [(slot.parameter.shape, gradient_strides(slot.parameter)) for slot in self.slots]
         self.numel = sum(shape.numel() for shape, _ in self._layout)
         self.nbytes = self.numel * self.dtype.itemsize
-        self.buffer: torch.Tensor | None = (
-            None  # made at first use, when an older plan's memory is free again
-        )
+        # Made at first use, when an older plan's memory is free again.
+        self.buffer: torch.Tensor | None = None
         self.payload: Payload
         self._views: list[torch.Tensor] = []
-        self._small_views: list[torch.Tensor] = []
-        self.label = f"bucket {index} ({summarize([slot.name for slot in slots])})"
+        self._last_planned = slots[-1].name
         self.reset()
 
     def reset(self) -> None:
         """Get ready for the next pass."""
-        self.pending = len(self.slots)
+        self.pending = len(self._batches)
         self.absent: list[Slot] = []  # slots that went in as zeros
         self.claimed = self.sealed = False
         self.fill_seconds = 0.0  # CPU time spent copying gradients in
         self.ready: Stamp = None
-        self.last = self.slots[-1].name if self.slots else ""
+        self.last = self._last_planned
         self.transfer: Transfer | None = None
-        for slot in self._large:
-            slot.filled = False
+        for batch in self._batches:
+            batch.pending, batch.done, batch.slots[0].filled = len(batch.slots), False, False
 
     def release(self) -> None:
         """Let go of the parameters and the memory. The size stays, to match a peer that still sends it."""
-        self.slots, self._large, self._small, self._views, self._small_views = [], [], [], [], []
-        self.buffer = None
-        self.__dict__.pop("payload", None)
-        self.__dict__.pop("_small_part", None)
+        for slot in self.slots:
+            if slot.bucket is self:  # and not already a newer plan's
+                del slot.batch
+            with suppress(AttributeError):
+                del slot.view
+        self.slots, self._batches, self._views, self.buffer = [], [], [], None
+        with suppress(AttributeError):
+            del self.payload
 
-    def take(self, slot: Slot) -> None:
-        """Move a large slot's `.grad` into its view. A sparse one stays where it is."""
+    def fill(self, batch: Batch) -> None:
+        """Move the batch's dense gradients into their views. A sparse one stays where it is."""
         self.claim()
-        grad = slot.parameter.grad
-        if grad is not None and not grad.is_sparse:
-            self.add(slot, slot.remove_gradient())  # type: ignore[arg-type]
+        if len(batch.slots) == 1:
+            slot = batch.slots[0]
+            if (grad := slot.parameter.grad) is not None and not grad.is_sparse:
+                self.add(slot, slot.remove_gradient())  # type: ignore[arg-type]
+        elif not batch.done:
+            began = thread_time()
+            self._fill_together(batch)
+            self.fill_seconds += thread_time() - began
 
     def add(self, slot: Slot, grad: torch.Tensor) -> None:
-        # Scaling before the sum keeps fp16 from overflowing, and costs nothing while copying.
+        """For a slot that is alone in its batch."""
         self.route.lane.before_fill((grad,))
         began = thread_time()
+        # Scaling before the sum keeps fp16 from overflowing, and costs nothing while copying.
         if slot.filled:
             slot.view.add_(grad, alpha=self.scale)
         else:
@@ -123,17 +165,11 @@ class Bucket:
         """Bring in every dense gradient that has come, and zeros for the rest."""
         if self.sealed:
             return
-        self.claim()
-        grads = [slot.parameter.grad for slot in self._small]
-        self.route.lane.before_fill(grads)
-        for slot in self._large:
-            self.take(slot)
-            if not slot.filled:
-                self._leave_empty(slot)
-        if grads:
-            began = thread_time()
-            self._take_small(grads)
-            self.fill_seconds += thread_time() - began
+        self.route.lane.before_fill(())
+        for batch in self._batches:
+            self.fill(batch)
+            if len(batch.slots) == 1 and not batch.slots[0].filled:
+                self._leave_empty(batch.slots[0])
         self.sealed = True
 
     def fill_with_zeros(self) -> None:
@@ -143,18 +179,21 @@ class Bucket:
         self.payload = Payload(as_real(self.buffer), [slot.name for slot in self.slots], views)
         self._addresses, self._views, self.sealed = [0], [], True  # the next claim allocates afresh
 
-    def _take_small(self, grads: list[Any]) -> None:
-        for index, grad in enumerate(grads):
-            slot = self._small[index]
+    def _fill_together(self, batch: Batch) -> None:
+        grads: list[Any] = [slot.parameter.grad for slot in batch.slots]
+        self.route.lane.before_fill(grads)
+        for index, slot in enumerate(batch.slots):
+            grad = grads[index]
             if grad is None or grad.is_sparse:
                 grads[index] = self._leave_empty(slot)
             elif grad.requires_grad:
                 grads[index] = slot.remove_gradient()
             else:
                 slot.parameter.grad = None
-        foreach_copy(self._small_views, grads)
+        foreach_copy(batch.views, grads)
         if self.scale != 1:
-            self._small_part.mul_(self.scale)
+            batch.region.mul_(self.scale)
+        batch.done = True
 
     def _leave_empty(self, slot: Slot) -> torch.Tensor:
         self.absent.append(slot)
@@ -190,8 +229,11 @@ class Bucket:
             self.buffer = self.route.transports[0].empty(self.numel, self.dtype, self.device)
             self.route.lane.share(self.buffer)
             self._views = self._cut(self.buffer)
-        self._small_views = self._views[len(self._large) :]
-        self._small_part = self.buffer[sum(view.numel() for view in self._views[: len(self._large)]) :]
+        start = 0
+        for batch in self._batches:
+            batch.views = [slot.view for slot in batch.slots]
+            end = start + sum(map(torch.Tensor.numel, batch.views))
+            batch.region, start = self.buffer[start:end], end
         self.payload = Payload(as_real(self.buffer), [slot.name for slot in self.slots], self._views)
         self._addresses = list(map(torch.Tensor.data_ptr, self._views))
         self._aliases = storage_owners(self.buffer)

@@ -23,7 +23,7 @@ _Grads = tuple[torch.Tensor | None, ...]
 
 
 def is_large_table(module: torch.nn.Module) -> bool:
-    """Half precision is left out, because adding rows one by one would round more often than autograd does."""
+    """Half precision is left out: adding rows one by one would round more often than autograd does."""
     if not isinstance(module, torch.nn.Embedding) or module.sparse:
         return False
     weight = autograd.module_tables(module)[0].get("weight")
@@ -81,7 +81,7 @@ class EmbeddingHook(ReduceHook):
         self.dense_at = self.owner.clock()  # type: ignore[misc]
         if self.bucket.split != "tied" or self.bucket.sealed:
             return None
-        self.bucket.take(self)  # whatever earlier passes left in .grad
+        self.bucket.fill(self.batch)  # whatever earlier passes left in .grad
         self.bucket.add(self, grad)
         super().__call__(self.parameter)
         return (*grads[:position], None, *grads[position + 1 :])

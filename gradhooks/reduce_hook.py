@@ -57,12 +57,14 @@ class ReduceHook(Slot):
         self.at = owner.clock()  # type: ignore[misc]
         self.waiting -= 1
         if not self.waiting:
-            bucket = self.bucket
-            if self.large:
-                bucket.take(self)
-            bucket.pending -= 1
-            if not bucket.pending:
-                owner.bucket_filled(bucket, self)
+            batch = self.batch
+            batch.pending -= 1
+            if not batch.pending:
+                bucket = self.bucket
+                bucket.fill(batch)
+                bucket.pending -= 1
+                if not bucket.pending:
+                    owner.bucket_filled(bucket, self)
 
 
 def register_reduce_hook(parameter: torch.Tensor, fn: Callable[[torch.Tensor], object]) -> Handle:

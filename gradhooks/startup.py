@@ -45,7 +45,7 @@ def _rendezvous() -> tuple[dist.Store, int, int]:
         return dist.HashStore(), 0, 1
     if missing:
         raise GradhooksError(
-            f"WORLD_SIZE is set, but not {', '.join(missing)}. Start the script with torchrun or `gradhooks run`."
+            f"WORLD_SIZE is set, but not {', '.join(missing)}. Start with torchrun or `gradhooks run`."
         )
     store, rank, world = next(dist.rendezvous("env://"))
     # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.

@@ -39,7 +39,7 @@ def device(request):
 
 @pytest.fixture
 def run_on(device, run):
-    """Like `run`, on each kind of device. The function is called as `function(rank, world, device, *args)`."""
+    """Like `run`, on each kind of device. It calls `function(rank, world, device, *args)`."""
 
     def run_on(world, function, *args, **kwargs):
         if device == "cpu":

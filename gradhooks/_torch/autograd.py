@@ -68,7 +68,7 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def is_plain_lookup(node: Any) -> bool:
-    """Whether `node` is an embedding lookup whose gradient is just its rows, and whose indices are at hand."""
+    """Whether `node` is a lookup whose gradient is just its rows, and whose indices are at hand."""
     return (
         node.name() == "EmbeddingBackward0"
         and not node._saved_sparse

@@ -27,7 +27,7 @@ def active_ddp() -> Any:
 
 
 def set_active_ddp(module: Any) -> Any:
-    """While one is set, Dynamo cuts graphs every `module.bucket_bytes_cap` bytes. Returns the previous one."""
+    """While one is set, Dynamo cuts graphs every `module.bucket_bytes_cap` bytes. Returns the last one."""
     previous, DistributedDataParallel._active_ddp_module = DistributedDataParallel._active_ddp_module, module
     return previous
 

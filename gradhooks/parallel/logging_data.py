@@ -26,7 +26,7 @@ _ENVIRONMENT = {
 
 
 class LoggingData:
-    """Like DDP, it reports a step once the next has begun: each of the first ten, then every `sample_rate`th."""
+    """As in DDP, a step shows once the next has begun: each of the first ten, then every `sample_rate`th."""
 
     def __init__(self) -> None:
         self.sample_rate = 100

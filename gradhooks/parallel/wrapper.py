@@ -219,7 +219,7 @@ class DataParallel(DDPSurface):
         replica.require_agreement()
 
     def register_bucket_hook(self, fn: Callable[[ReducedBucket], object]) -> Handle:
-        """Call `fn(bucket)` for each bucket in plan order, once the means are in and before backward returns."""
+        """Call `fn(bucket)` for each bucket in plan order, with the means in, before backward returns."""
         if not callable(fn):
             raise HookError(f"a bucket hook must be callable, and {fn!r} is not")
         key, hooks = next(_serial), self._bucket_hooks

@@ -128,8 +128,8 @@ class BackwardPass:
         self._session.join_lanes()
         if len(set(copies)) > 1:
             raise MismatchError(
-                f"a copy of a DataParallel must be trained on all ranks or on none, and the number of copies in "
-                f"this backward is {contrast(copies)}. Evaluate a copy under torch.no_grad()."
+                f"a copy of a DataParallel must be trained on all ranks or on none, and the number of "
+                f"copies in this backward is {contrast(copies)}. Evaluate a copy under torch.no_grad()."
             )
         for turn in self._in_order():
             if turn.replica.number is None or turn.replica.number in changed:

@@ -34,14 +34,14 @@ def compare(names: Sequence[str], everyone: Sequence[list[int]], step: int) -> N
             usual = Counter(sums).most_common(1)[0][0]
             odd = [rank for rank, value in enumerate(sums) if value != usual]
             raise DriftError(
-                f"the replicas' weights differ at step {step}: {name!r} on {name_ranks(odd)} is not what it is "
-                f"on rank {sums.index(usual)}. A rank has changed its weights, or stepped its optimizer, on its "
-                f"own. {_WAY_OUT}"
+                f"the replicas' weights differ at step {step}: {name!r} on {name_ranks(odd)} is not "
+                f"what it is on rank {sums.index(usual)}. A rank has changed its weights, or stepped its "
+                f"optimizer, on its own. {_WAY_OUT}"
             )
 
 
 class DriftCheck:
-    """The periodic check. Under CUDA a checksum reaches the host a few steps later, on each rank in its time."""
+    """The periodic check. Under CUDA a checksum reaches the host some steps later, at each rank's pace."""
 
     def __init__(self) -> None:
         self.optimizer_steps: Counter[int] = Counter()  # by optimizer, since the last synchronised backward
@@ -76,7 +76,8 @@ class DriftCheck:
             raise DriftError(
                 f"the replicas are drifting apart: before step {step} the optimizer had stepped "
                 f"{contrast([f'{count} times' for count in stepped])}. A rank stepped on a loss that never "
-                f"touched the model, so its peers were left out. Take that step on all ranks or on none. {_WAY_OUT}"
+                f"touched the model, so its peers were left out. Take that step on all ranks or on none. "
+                f"{_WAY_OUT}"
             )
         return len(set(stepped)) > 1
 

@@ -74,7 +74,8 @@ class Gradients:
             if hook.unpredictable or (parameter.requires_grad and will_accumulate(accumulator(parameter))):
                 continue
             hook.waiting = 0
-            hook.bucket.pending -= 1
+            hook.batch.pending -= 1
+            hook.bucket.pending -= not hook.batch.pending
             self._written_off.add(hook)
 
     def report(self) -> dict[str, Any]:

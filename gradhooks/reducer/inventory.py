@@ -59,7 +59,7 @@ class Inventory:
         return {name: value for name, value in found if value is not None and name not in self._ignored}
 
     def describe(self, earlier: "Inventory | None") -> list[list[str]]:
-        """Each parameter's name and form, in words that differ exactly when ranks could not train together."""
+        """Each parameter's name and form, in words that differ just when ranks could not train together."""
         known = {id(parameter) for parameter in earlier.parameters.values()} if earlier else None
         described = []
         for name, p in self.parameters.items():

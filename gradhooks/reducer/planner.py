@@ -196,7 +196,7 @@ class Planner:
         return infos
 
     def _make(self, ready: Mapping[str, float] | None = None, link: Link | None = None) -> Plan:
-        """Rank 0 plans for all, so a plugin need not be deterministic and a pinned plan need not be shared."""
+        """Rank 0 plans for all, so a plugin need not be deterministic, nor a pinned plan on each host."""
 
         def plan() -> dict[str, Any]:
             return make_plan(self._config, self._infos(ready or {}), link).to_dict()

@@ -12,7 +12,7 @@ from gradhooks.transport.base import Transport
 from gradhooks.transport.lane import Route
 
 Form = list[int] | None
-"""How a rank holds a remainder: None for not at all, [] for dense, or a sparse one's [entries, dimensions]."""
+"""How a rank holds a remainder: None for none, [] for dense, or a sparse one's [entries, dimensions]."""
 
 
 def form_of(grad: torch.Tensor) -> Form:
@@ -49,7 +49,7 @@ class Remainders:
         self._rows.append((hook, self._gather(f"the rows of {hook.name}", ids, rows, counts)))
 
     def results(self, base: Callable[[Slot, bool], torch.Tensor | None]) -> dict[Slot, torch.Tensor]:
-        """Each slot's whole gradient. `base(slot, dense)` gives the tensor to add to, if there is to be one."""
+        """Each slot's whole gradient. `base(slot, dense)` gives the tensor to add to, if any."""
         whole: dict[Slot, torch.Tensor] = {}
         for slot, part in self._dense:
             target = base(slot, True)

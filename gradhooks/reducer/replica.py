@@ -65,7 +65,7 @@ class Coordinator(Protocol):
 
 class Replica:
     def __init__(self, wrapper: Wrapper, coordinator: Coordinator, lineage: tuple[int, int]) -> None:
-        """Local. `lineage` is the number of the wrapper that this one was copied from, and a serial number."""
+        """Local. `lineage` is the number of the wrapper that this is a copy of, and a serial number."""
         self.coordinator, self.session, self._lineage = coordinator, coordinator.session, lineage
         self._wrapper = weakref.ref(wrapper)
         self.number: int | None = None  # the same on all ranks, from the first agreement on
@@ -317,7 +317,7 @@ class Replica:
         return clock
 
     def drop_long_frozen(self) -> bool:
-        """After a step. Parameters frozen for a moment keep their buckets; those that stay frozen lose them."""
+        """After a step. Parameters frozen for a moment keep their buckets; those that stay so lose them."""
         self._frozen_for = self._frozen_for + 1 if self.frozen else 0
         if self._frozen_for < _FROZEN_STEPS or self.wrapper.config.strategy.plan is not None:
             return False

@@ -1,7 +1,7 @@
 """Control rounds: how ranks learn what the others are doing.
 
 Every round has the same shape, so ranks that are at different points find out instead of hanging. In the
-usual case all say the same thing, and one all-reduce of a hash proves it. Otherwise all messages are gathered.
+usual case all say the same thing, and one all-reduce of a hash proves it. If not, the messages are gathered.
 """
 
 import hashlib

@@ -122,8 +122,8 @@ class Routes:
     def _lack_of_room(self, nbytes: int) -> str | None:
         needed, free = nbytes * len(self._neighbours), arena.free_bytes()
         problem = (
-            f"{arena.DIRECTORY} has {free / 1e6:.0f} MB free, and the ranks of one host need {needed / 1e6:.0f} MB. "
-            "In Docker, raise --shm-size."
+            f"{arena.DIRECTORY} has {free / 1e6:.0f} MB free, and the ranks of one host need "
+            f"{needed / 1e6:.0f} MB. In Docker, raise --shm-size."
         )
         return next(
             filter(None, self._control.meet("sharing memory", problem if needed > free else None)), None

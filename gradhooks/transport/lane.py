@@ -54,7 +54,7 @@ class Lane(ABC):
 
     @abstractmethod
     def arrival_clock(self, timed: bool) -> Callable[[], Stamp]:
-        """What a hook calls as its gradient arrives. Unless `timed`, it gives host seconds, for order only."""
+        """What a hook calls as its gradient arrives. Unless `timed`, it gives host time, for order only."""
 
     def before_fill(self, tensors: Iterable[torch.Tensor | None]) -> None:  # noqa: B027
         """Make it safe for the caller to read these gradients, to free them, and to write a bucket."""

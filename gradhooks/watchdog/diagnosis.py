@@ -37,7 +37,7 @@ class Inquiry:
         for rank, state in states.items():
             if rank in self.states and state["beat"] != self.states[rank]["beat"]:
                 self._heard[rank] = now
-            # It is inside a collective that this rank has not called, so it cannot leave while this one waits.
+            # It is in a collective that this rank has not called, so it cannot leave while this one waits.
             if state["collective"] and state["issued"] > mine["issued"] and state["rounds"] < mine["rounds"]:
                 self._blocked_since.setdefault(rank, now)
             else:

@@ -86,7 +86,7 @@ class Device(TorchDispatchMode):
         self._current.queue.append((lambda: True, action))
 
     def synchronize(self):
-        """Run everything. The streams get a random ranking, and a stream runs only while all above it wait."""
+        """Run everything. The streams get a random ranking, and one runs only while all above it wait."""
         ranking = self._rng.sample(self.streams, len(self.streams))
         with _disable_current_modes(), torch.no_grad():
             while ready := [stream for stream in ranking if stream.queue and stream.queue[0][0]()]:
