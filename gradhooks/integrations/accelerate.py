@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import accelerate  # type: ignore[import-untyped]
+import accelerate
 from torch import nn
 
 from gradhooks.config import load
