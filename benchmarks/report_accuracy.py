@@ -1,8 +1,8 @@
 """How right and how cheap the report is: the figures of docs/report.md. Run it from the repository's root.
 
     python -m benchmarks.report_accuracy record [CASE ...]   # real links, so as root; about 8 minutes
-    python -m benchmarks.report_accuracy score               # their reports, beside what was measured
-    python -m benchmarks.report_accuracy cost                # telemetry's CPU time for each step of those runs
+    python -m benchmarks.report_accuracy score               # their reports, beside the measurements
+    python -m benchmarks.report_accuracy cost                # telemetry's CPU time in those runs
     python -m benchmarks.report_accuracy scale               # time and memory on generated runs
 
 Runs are kept under runs/accuracy. `record` makes the cases that are not there yet, or remakes those named.
@@ -101,12 +101,17 @@ def score() -> None:
             f"| {name} | {truth:.0f} | {exposed:.0f} | {exposed / truth - 1:+.0%} "
             f"| {data['contention_ms']:.0f} | {blamed} |"
         )
-    print("\n| From | To | Predicted step | Measured | Error |")
+    print("\n| From | To | Predicted step | Measured | Error | Floors | Error on equal floors |")
     for source, target in PREDICTIONS:
         if measured(source) and measured(target):
             predicted = summarize(RUNS / source, _change(source, target)).asked[0].step_ms
             truth = measured(target)["gradhooks"]
-            print(f"| {source} | {target} | {predicted:.0f} | {truth:.0f} | {predicted / truth - 1:+.0%} |")
+            # A shared machine's own speed drifts between runs, which no prediction can know.
+            before, after = measured(source)["floor"], measured(target)["floor"]
+            print(
+                f"| {source} | {target} | {predicted:.0f} | {truth:.0f} | {predicted / truth - 1:+.0%} "
+                f"| {before:.0f}, {after:.0f} | {(predicted + after - before) / truth - 1:+.0%} |"
+            )
 
 
 def _change(source: str, target: str) -> Scenario:
@@ -145,7 +150,7 @@ def scale() -> None:
             child = subprocess.Popen(
                 [sys.executable, "-m", "gradhooks", "report", path], stdout=subprocess.PIPE
             )
-            assert child.stdout is not None and child.stdout.read().startswith(b"Rank 77")
+            assert child.stdout is not None and b"Rank 77 arrives" in child.stdout.read()
             peak = os.wait4(child.pid, 0)[2].ru_maxrss * 1024 / 1e6
             print(f"| {ranks} | {steps} | {megabytes:.0f} | {time.perf_counter() - began:.1f} | {peak:.0f} |")
 

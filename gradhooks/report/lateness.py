@@ -14,7 +14,7 @@ from gradhooks.report.run import Table
 FEWEST_STEPS = 5
 # Less than this is noise. CPU ranks are at the mercy of a scheduler that hands out slices of a few ms.
 FLOOR_MS = {"cpu": 8.0, "cuda": 1.0}
-FLOOR_SHARE = 0.025
+FLOOR_SHARE = 0.01
 
 
 @dataclass(frozen=True)

@@ -102,6 +102,6 @@ def _basis(analysis: Analysis) -> Iterator[str]:
     if np.nansum(table["skipped_steps"]):
         yield f"After step {EVERY_STEP_UNTIL:,}, one step in {STRIDE} is on disk."
     if analysis.wrapper.profile is None and analysis.wire and analysis.attempt.world > 1:
-        yield "The profile of the gradients, made after ten steps, is missing, so no other strategy was tried."
+        yield "The gradients' profile, made after ten steps, is missing, so no other strategy was tried."
     if analysis.wire is None and analysis.attempt.world > 1:
         yield "Bucket timings are missing, so no bucket is named and nothing is predicted."

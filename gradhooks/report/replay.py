@@ -22,7 +22,10 @@ from gradhooks.report.run import Record
 from gradhooks.strategies.base import ParameterInfo
 from gradhooks.strategies.cost import Link, finish_time
 
-ERROR = "On CPU ranks, predicted steps have been within 20% of measured ones. See docs/report.md."
+ERROR = (
+    "In trials on 2 CPU ranks, predicted steps have been within 15% of measured ones, at equal compute speed. "
+    "Other numbers of ranks, and GPUs, are unchecked."
+)
 _MODELLED = ("overlap", "strategy.", "codec.")
 _SPLIT_FROM_BYTES = 1 << 20
 
@@ -166,6 +169,10 @@ class Replay:
             parameters.append(ParameterInfo(name, timing["bytes"], timing["dtype"], "cpu", ready_ms, split))
         parameters.sort(key=lambda parameter: parameter.ready_ms or 0.0)
         moments = {parameter.name: parameter.ready_ms or 0.0 for parameter in parameters}
+        # The planner times whole buckets, so to it a codec looks like a faster link.
+        total = sum(parameter.nbytes for parameter in parameters)
+        shrink = self._sent(config, total, list(moments)) / max(total, 1)
+        link = Link(link.latency_ms, link.ms_per_byte * shrink)
         plan = strategies.make_plan(replace(config.strategy, plan=None), parameters, link)
         buckets = [(max(moments[name] for name in b.names), b.nbytes, list(b.names)) for b in plan.buckets]
         split_already = any(bucket.get("split") for bucket in (self.analysis.plan or {}).get("buckets", ()))

@@ -43,6 +43,8 @@ class Timeline:
         distance = np.abs(np.median(table["end"], axis=1) - analysis.step_ms)
         distance += np.abs(np.median(table.exposed, axis=1) - analysis.exposed_ms)
         distance += np.abs(table.waited.min(axis=1) - analysis.wire_ms)
+        spread = np.ptp(table.waited, axis=1)
+        distance += np.abs(spread - np.median(spread))
         self.row = int(np.lexsort([distance, ~table["has_buckets"].all(axis=1)])[0])
         self.step = int(table.steps[self.row])
         origins = analysis.attempt.origins(table)[self.row]
@@ -61,7 +63,7 @@ class Timeline:
             for kind, bar in self._buckets(lane, column):
                 bars[kind].append(bar)
         ticks = {"tickvals": list(range(len(columns))), "ticktext": [self._lane_name(c) for c in columns]}
-        lane_height = 74 if len(columns) <= 4 else 46
+        lane_height = 92 if len(columns) <= 4 else 46
         return self._figure(
             bars, 80 + lane_height * len(columns), ticks | {"range": [len(columns) - 0.5, -0.5]}
         )

@@ -29,9 +29,12 @@ def headline(analysis: Analysis, advice: Advice) -> str:
         return f"This job has one rank, so nothing goes over a wire. A step takes {ms(analysis.step_ms)}."
     if advice.healthy:
         return f"This job is healthy: exposed communication is {cost} {figures}."
-    if straggler := analysis.straggler:
-        return f"Rank {straggler.rank} holds the job up. Exposed communication is {cost} {figures}."
-    return f"Exposed communication is {cost} {figures}."
+    exposed = f"Exposed communication is {cost} {figures}."
+    if (straggler := analysis.straggler) is None:
+        return exposed
+    if straggler.late_ms < 0.15 * analysis.exposed_ms:
+        return f"{exposed} Rank {straggler.rank} is late, but that is a small part of it."
+    return f"Rank {straggler.rank} holds the job up. {exposed}"
 
 
 def lines(analysis: Analysis, advice: Advice) -> list[Line]:
