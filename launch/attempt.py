@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnavailableError, RayError
 
 from .blame import Exit, LostNode, first_failure
 from .cluster import ANSWER_SECONDS, Placement, last_line
@@ -74,7 +74,8 @@ class Attempt:
         try:
             update: Update | None = ray.get(call)
         except RayError as error:
-            self._lose(index, last_line(error))
+            unreachable = isinstance(error, ActorUnavailableError)
+            self._lose(index, "its connection broke" if unreachable else last_line(error))
             return None
         self._heard[index] = time.time()
         if update is None or not update.done:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from io import FileIO
 from pathlib import Path
 
 import psutil
@@ -79,7 +80,7 @@ class RankWatcher:
         if attempt > self.restarts:
             self.restarts, self._ranks = attempt, {}
         for pipe in (path.with_suffix(".out"), path):
-            self.outputs.append(Output(number, pipe == path, partial(pipe.open, "rb", buffering=0)))
+            self.outputs.append(Output(number, pipe == path, partial(FileIO, pipe)))
         self._ranks[number] = _Rank(pid, self.outputs[-1])
 
     def _look_at(self, rank: _Rank) -> None:
