@@ -1,6 +1,5 @@
 """Real ranks for tests, forked from a server that has imported torch once."""
 
-import atexit
 import multiprocessing
 import os
 import pickle
@@ -59,7 +58,6 @@ def _serve(pipe, rank, world, folder, env, once):
         # By value: the default pickler would share tensors' memory with a process that may be gone.
         pipe.send_bytes(pickle.dumps(outcome))
         if once:
-            atexit._run_exitfuncs()
             return
 
 

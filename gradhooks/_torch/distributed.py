@@ -15,8 +15,13 @@ Work = Any
 _NO_TIMEOUT = timedelta(days=20)
 
 
-def gloo_backend(store: dist.Store, rank: int, world: int) -> Backend:
-    return dist.ProcessGroupGloo(store, rank, world, _NO_TIMEOUT)
+def gloo_backend(store: dist.Store, rank: int, world: int, interface: str | None = None) -> Backend:
+    gloo: Any = dist.ProcessGroupGloo
+    if interface is None:
+        return gloo(store, rank, world, _NO_TIMEOUT)
+    options = gloo._Options()
+    options._timeout, options._devices = _NO_TIMEOUT, [gloo.create_device(interface=interface)]
+    return gloo(store, rank, world, options)
 
 
 def nccl_backend(store: dist.Store, rank: int, global_ranks: list[int]) -> Backend:

@@ -1,11 +1,10 @@
 """The `gradhooks` command. Each module here holds one subcommand and imports heavy packages only when run."""
 
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
+from gradhooks.cli import bench, check, demo, report, run, selftest, tune
 from gradhooks.errors import GradhooksError
 
 app = typer.Typer(
@@ -14,19 +13,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-
-@app.callback()
-def _group() -> None:
-    pass
-
-
-for _name in ("demo", "run", "report", "check", "bench", "tune", "selftest"):
-    if find_spec(f"gradhooks.cli.{_name}"):
-        _module = import_module(f"gradhooks.cli.{_name}")
-        app.command(_name, context_settings=getattr(_module, "CONTEXT_SETTINGS", None))(
-            getattr(_module, _name)
-        )
+for _module in (demo, run, report, check, bench, tune, selftest):
+    _name = _module.__name__.rpartition(".")[2]
+    app.command(_name, context_settings=getattr(_module, "CONTEXT_SETTINGS", None))(getattr(_module, _name))
 
 
 def main() -> None:

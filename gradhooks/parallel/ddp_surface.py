@@ -35,6 +35,7 @@ class ReducerSurface:
 class DDPSurface(DistributedDataParallel):
     """A subclass, because frameworks test `isinstance`. None of DDP's own machinery is ever built."""
 
+    _local: Replica | None
     _logging_data: LoggingData
     logger = None
     mixed_precision = None
@@ -96,4 +97,6 @@ class DDPSurface(DistributedDataParallel):
         raise UnsupportedError("a wrapper cannot change its process group. Wrap model.module again instead.")
 
     def _remove_autograd_hooks(self) -> None:
-        self._replica().detach()
+        if self._local is not None:
+            self._local.detach()
+        self._local = None

@@ -78,8 +78,8 @@ class LoggingData:
         }
         if backend == "gloo":
             data["gloo_num_threads"] = 2 * len(os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
-        if replica.comm_hook is not None:
-            data["comm_hook"] = replica.comm_hook.name
+        if replica.outlet.comm_hook is not None:
+            data["comm_hook"] = replica.outlet.comm_hook.name
         if self.error is not None:
             data.update(has_error=1, error=self.error)
         return data

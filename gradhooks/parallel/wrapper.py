@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.join import Joinable, JoinHook
-from torch.nn.parallel import DistributedDataParallel
 
 from gradhooks._torch import ddp
 from gradhooks._torch.autograd import in_backward
@@ -20,6 +18,7 @@ from gradhooks.bucket import Bucket
 from gradhooks.config import Config, load, to_dict
 from gradhooks.errors import ConfigError, GradhooksError, HookError, UnsupportedError
 from gradhooks.handle import Handle
+from gradhooks.parallel.arguments import WRAPPED_TWICE, check_module, choose_group, device_indices
 from gradhooks.parallel.ddp_surface import DDPSurface
 from gradhooks.parallel.join import StandInHook
 from gradhooks.parallel.logging_data import LoggingData
@@ -28,16 +27,11 @@ from gradhooks.reducer import Reducer, refuse_compiled_autograd
 from gradhooks.reducer.comm_hook import CommHook
 from gradhooks.reducer.forward import after_forward, before_forward, use_stashed_buffers
 from gradhooks.reducer.replica import Replica
-from gradhooks.startup import init
 from gradhooks.telemetry.records import StepRecord
 from gradhooks.tracing import trace
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 _serial = itertools.count()
-_WRAPPED_TWICE = (
-    "this module is already wrapped in DataParallel or DistributedDataParallel, and wrapping it twice would "
-    "reduce its gradients twice. If a framework wraps it for you, pass it the plain module."
-)
 
 
 @dataclass(frozen=True)
@@ -101,7 +95,7 @@ class DataParallel(DDPSurface):
         )
         self._lineage = -1, next(_serial)
         self._forget_runtime()
-        self._group = _choose_group(process_group, device_mesh)
+        self._group = choose_group(process_group, device_mesh)
         # A bad config is raised inside the agreement, so that the other ranks hear of it.
         try:
             self.config, problem = load(config, defaults=self._defaults), None
@@ -111,7 +105,7 @@ class DataParallel(DDPSurface):
         def check() -> None:
             if problem is not None:
                 raise problem
-            _check_module(module, mixed_precision, self.config)
+            check_module(module, mixed_precision, self.config)
             self._place(device_ids, output_device)
 
         self._local_replica().agree(check)
@@ -136,7 +130,7 @@ class DataParallel(DDPSurface):
             inputs, kwargs = ddp.inputs_to_device(inputs, kwargs, device)
         outer = ddp.active_ddp()
         if outer is not None and not isinstance(outer, DataParallel) and self in outer.modules():
-            raise UnsupportedError(_WRAPPED_TWICE)
+            raise UnsupportedError(WRAPPED_TWICE)
         if not in_backward():  # else a checkpoint is recomputing it
             self._prepare()
         scope = ExitStack()
@@ -211,11 +205,11 @@ class DataParallel(DDPSurface):
         replica = self._local_replica()
         if not callable(hook):
             raise TypeError("a communication hook must be callable")
-        if replica.comm_hook is not None:
+        if replica.outlet.comm_hook is not None:
             raise HookError("register_comm_hook can only be called once")
         if self.config.codec.name != "none":
             raise UnsupportedError("a codec and a communication hook both replace the all-reduce. Use one.")
-        replica.comm_hook = CommHook(state, hook)
+        replica.outlet.comm_hook = CommHook(state, hook)
         replica.require_agreement()
 
     def register_bucket_hook(self, fn: Callable[[ReducedBucket], object]) -> Handle:
@@ -228,11 +222,11 @@ class DataParallel(DDPSurface):
 
     def codec_state_dict(self) -> dict[str, Any]:
         """This rank's error feedback, to keep beside a checkpoint. Empty without a codec."""
-        codec = self._replica().codec
+        codec = self._replica().outlet.codec
         return {} if codec is None else codec.state_dict()
 
     def load_codec_state_dict(self, state: Mapping[str, Any]) -> None:
-        codec = self._replica().codec
+        codec = self._replica().outlet.codec
         if codec is not None:
             codec.load_state_dict(state)
         elif state:
@@ -284,14 +278,14 @@ class DataParallel(DDPSurface):
 
     def _forget_runtime(self) -> None:
         self._group = None
-        self._local: Replica | None = None
+        self._local = None
         self._bucket_hooks: dict[int, Callable[[ReducedBucket], object]] = {}
         self._logging_data = LoggingData()
 
     @property
     def process_group(self) -> dist.ProcessGroup:  # type: ignore[override]
         if self._group is None:
-            self._group = _choose_group(None, None)
+            self._group = choose_group(None, None)
         return self._group
 
     @property
@@ -317,20 +311,9 @@ class DataParallel(DDPSurface):
 
     def _place(self, device_ids: Sequence[Any] | None, output_device: Any) -> None:
         devices = list(dict.fromkeys(parameter.device for parameter in self.module.parameters()))
-        self.device, self.device_type, self.is_multi_device_module = (
-            devices[0],
-            devices[0].type,
-            len(devices) > 1,
-        )
-        self.device_ids = self.output_device = None
-        if not device_ids:
-            return
-        if len(device_ids) > 1 or self.device_type == "cpu" or self.is_multi_device_module:
-            raise ValueError(
-                f"device_ids is for a module on one GPU, and is {device_ids} for one on {devices}"
-            )
-        self.device_ids = [_index(device_ids[0])]
-        self.output_device = self.device_ids[0] if output_device is None else _index(output_device)
+        self.device, self.device_type = devices[0], devices[0].type
+        self.is_multi_device_module = len(devices) > 1
+        self.device_ids, self.output_device = device_indices(devices, device_ids, output_device)
 
 
 def _call(module: torch.nn.Module, inputs: Any, kwargs: Any) -> Any:
@@ -345,39 +328,3 @@ def _leave(scope: ExitStack, error: BaseException | None) -> None:
         scope.close()
     else:
         scope.__exit__(type(error), error, error.__traceback__)
-
-
-def _index(device: int | torch.device | str) -> int:
-    index = device if isinstance(device, int) else torch.device(device).index
-    return torch.cuda.current_device() if index is None else index
-
-
-def _choose_group(group: dist.ProcessGroup | None, device_mesh: Any) -> dist.ProcessGroup:
-    if device_mesh is not None:
-        if group is not None or device_mesh.ndim != 1:
-            raise UnsupportedError("pass a process_group or a one-dimensional device_mesh, and not both")
-        group = device_mesh.get_group(mesh_dim=0)
-    if group is None:
-        if not dist.is_initialized():
-            init()
-        group = dist.group.WORLD
-    if not isinstance(group, dist.ProcessGroup):
-        raise GradhooksError(f"rank {dist.get_rank()} is not a member of the process_group that it passed")
-    return group
-
-
-def _check_module(module: torch.nn.Module, mixed_precision: object, config: Config) -> None:
-    if any(isinstance(part, DistributedDataParallel) for part in module.modules()):
-        raise UnsupportedError(_WRAPPED_TWICE)
-    if not any(parameter.requires_grad for parameter in module.parameters()):
-        raise GradhooksError(
-            "DataParallel is not needed for a module with no parameter that requires a gradient"
-        )
-    if mixed_precision is not None:
-        raise UnsupportedError("DDP's experimental mixed_precision is not supported. Use torch.autocast.")
-    if config.overlap and any(isinstance(part, torch.nn.SyncBatchNorm) for part in module.modules()):
-        warnings.warn(
-            "SyncBatchNorm runs collectives during backward, beside gradhooks' own. NCCL needs all ranks to "
-            "start them in one order. If ranks take different paths through the model, set overlap = false.",
-            stacklevel=5,
-        )

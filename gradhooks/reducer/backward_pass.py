@@ -26,7 +26,7 @@ class BackwardPass:
     ) -> None:
         """`expected` are the numbers of the wrappers whose buckets may leave early, in that order."""
         self._session, self._replicas, self._joining = session, replicas, joining
-        overlapping = [replicas[number] for number in expected if replicas[number].overlaps]
+        overlapping = [replicas[number] for number in expected if replicas[number].outlet.overlaps]
         self._queue = [(replica, bucket) for replica in overlapping for bucket in replica.gradients.queue]
         self._launched = 0
         self._turns: dict[Replica, Turn] = {}

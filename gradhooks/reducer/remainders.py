@@ -1,6 +1,6 @@
 """Reduce what did not travel in a bucket: late and sparse gradients, and the touched rows of an embedding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -22,8 +22,8 @@ def form_of(grad: torch.Tensor) -> Form:
 class Remainders:
     """Every rank calls `send_*` with the same arguments. Results are there once the lanes are joined."""
 
-    def __init__(self, route_of: Callable[[torch.device], Route], world: int, first_turn: int) -> None:
-        self._route_of, self._world, self._turn = route_of, world, first_turn
+    def __init__(self, routes: Mapping[torch.device, Route], world: int, first_turn: int) -> None:
+        self._routes, self._world, self._turn = routes, world, first_turn
         self.nbytes = 0
         self._dense: list[tuple[Slot, torch.Tensor]] = []
         self._sparse: list[tuple[Slot, _Gathered]] = []
@@ -43,7 +43,7 @@ class Remainders:
 
     def send_rows(self, hook: EmbeddingHook, counts: Sequence[int]) -> None:
         table = hook.parameter
-        self._route_of(table.device).lane.before_fill(hook.ids + hook.rows)
+        self._routes[table.device].lane.before_fill(hook.ids + hook.rows)
         ids = _joined(hook.ids) if hook.ids else table.new_empty(0, dtype=torch.int64)
         rows = _joined(hook.rows) if hook.rows else table.new_empty(0, table.shape[1])
         self._rows.append((hook, self._gather(f"the rows of {hook.name}", ids, rows, counts)))
@@ -68,7 +68,7 @@ class Remainders:
         return whole
 
     def _send_dense(self, slots: Sequence[Slot], dtype: torch.dtype, device: torch.device) -> None:
-        route = self._route_of(device)
+        route = self._routes[device]
         sizes = [slot.parameter.numel() for slot in slots]
         flat = torch.zeros(sum(sizes), dtype=dtype, device=device)
         for slot, part in zip(slots, flat.split(sizes), strict=True):
@@ -86,7 +86,7 @@ class Remainders:
             values = parameter.new_empty(0, *parameter.shape[dimensions:], dtype=gradient_dtype(parameter))
         else:
             indices, values = sparse_parts(grad)
-        self._route_of(parameter.device).lane.before_fill((indices, values))
+        self._routes[parameter.device].lane.before_fill((indices, values))
         self._sparse.append(
             (slot, self._gather(f"the sparse gradient of {slot.name}", indices.T, values, counts))
         )
@@ -97,7 +97,7 @@ class Remainders:
         # Never scaled in place: a sparse gradient's values may be another's too.
         mine = [_padded(keys, max(counts)), _padded(values / self._world, max(counts))]
         gathered = _Gathered(counts, [part.new_empty(self._world, *part.shape) for part in mine], mine)
-        self._submit(self._route_of(values.device), gathered.exchange, label, mine[0].nbytes + mine[1].nbytes)
+        self._submit(self._routes[values.device], gathered.exchange, label, mine[0].nbytes + mine[1].nbytes)
         return gathered
 
     def _submit(self, route: Route, job: Callable[[Transport], None], label: str, nbytes: int) -> None:

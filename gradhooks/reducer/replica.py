@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,48 +19,17 @@ from gradhooks.plan import Plan
 from gradhooks.reduce_hook import ReduceHook, find_reduce_hook, run_last
 from gradhooks.reducer.agreement import agree
 from gradhooks.reducer.broadcast import BufferStash, broadcast
-from gradhooks.reducer.comm_hook import CommHook
 from gradhooks.reducer.drift import DriftCheck, checksums, compare
 from gradhooks.reducer.gradients import Gradients
 from gradhooks.reducer.inventory import Inventory, describe_tensor, plain_name
+from gradhooks.reducer.outlet import Outlet
 from gradhooks.reducer.planner import Planner
+from gradhooks.reducer.protocols import Coordinator, Wrapper
 from gradhooks.reducer.timeline import Timeline
-from gradhooks.session import Session
 from gradhooks.telemetry import Recorder
-from gradhooks.telemetry.records import StepRecord
-from gradhooks.transport.base import Transport
-from gradhooks.transport.lane import Route, Stamp
+from gradhooks.transport.lane import Stamp
 
 _FROZEN_STEPS = 10
-
-
-class Wrapper(Protocol):
-    """The side of `DataParallel` that the reducer sees."""
-
-    module: torch.nn.Module
-    config: Config
-    init_sync: bool
-    init_sync_buffers: bool
-    forward_sync_buffers: bool
-    require_backward_grad_sync: bool
-
-    def step_recorded(self, record: StepRecord) -> None: ...
-
-    def bucket_hook_calls(self, buckets: list[Bucket]) -> list[Callable[[], object]]: ...
-
-
-class Coordinator(Protocol):
-    """The side of the session's `Reducer` that a replica sees."""
-
-    session: Session
-
-    def enlist(self, replica: "Replica") -> int: ...
-
-    def enter(self, replica: "Replica") -> None: ...
-
-    def advance(self) -> None: ...
-
-    def note_failure(self, message: str) -> None: ...
 
 
 class Replica:
@@ -76,8 +45,7 @@ class Replica:
         self.looked = False  # the module has been examined since the last pass
         self.steps = 0
         self.plans = 0
-        self.comm_hook: CommHook | None = None
-        self.codec: codecs.Codec | None = None
+        self.outlet = Outlet()
         self.gradients = Gradients([])
         self.stash, self.drift = BufferStash(), DriftCheck()
         self.frozen: list[str] = []  # planned, but needing no gradient just now
@@ -89,7 +57,7 @@ class Replica:
         self._ceded: set[int] = set()  # parameters that a newer wrapper has taken over
         self._hook_tables: list[dict[int, Any]] = []
         self._hook_count = 0
-        self._routes: dict[torch.device, Route] = {}
+        self._unplanned: list[torch.Tensor] = []  # frozen, with no hook
         self.planner: Planner
         self.recorder: Recorder
         weakref.finalize(wrapper, self.detach)
@@ -143,6 +111,11 @@ class Replica:
             self.frozen = [name for name in planned if name not in wanted]
         self.looked = True
 
+    def look_again(self) -> None:
+        """As backward begins, for a module that was called directly, or unfroze a part in its forward."""
+        if not self.looked or any(parameter.requires_grad for parameter in self._unplanned):
+            self.look()
+
     def require_agreement(self) -> None:
         self.stale = self._must_agree = True
 
@@ -179,14 +152,14 @@ class Replica:
         wrapper = self.wrapper
         self.inventory = Inventory(wrapper.module)
         if self._config is None or self._config.codec != wrapper.config.codec:
-            self.codec = codecs.create(wrapper.config.codec)
-        if self.codec is not None and self.comm_hook is not None:
+            self.outlet.codec = codecs.create(wrapper.config.codec)
+        if self.outlet.codec is not None and self.outlet.comm_hook is not None:
             raise UnsupportedError("a codec and a communication hook both replace the all-reduce. Use one.")
         options = {
             "the wrapper's number": self.number,
             "init_sync": wrapper.init_sync,
             "broadcast_buffers": wrapper.init_sync_buffers,
-            "the communication hook": self.comm_hook and self.comm_hook.name,
+            "the communication hook": self.outlet.comm_hook and self.outlet.comm_hook.name,
             "a pinned plan": wrapper.config.strategy.plan is not None,
         }
         buffers = self._new_buffers().items()
@@ -217,10 +190,9 @@ class Replica:
         for parameter in map(self.inventory.parameters.__getitem__, self._wanted()):
             sizes[parameter.device] += parameter.nbytes
         session.watchdog.config = config.watchdog
-        self._routes = {
-            device: session.routes.choose(device, config.transport, n) for device, n in sizes.items()
-        }
-        device, route = next(iter(self._routes.items()))
+        routes = {device: session.routes.choose(device, config.transport, n) for device, n in sizes.items()}
+        self.outlet.connect(routes, config.overlap)
+        device, route = next(iter(routes.items()))
         if self._config is None or self._config.telemetry != config.telemetry:
             self.recorder = Recorder(
                 config.telemetry,
@@ -242,6 +214,7 @@ class Replica:
         self.gradients.release()
         hooks = [self._hook(name, self.inventory.parameters[name]) for name in self._wanted()]
         self.gradients = Gradients(hooks)
+        self._unplanned = [p for p in self.inventory.parameters.values() if not p.requires_grad]
         self._hook_tables = [post_accumulate_hooks(hook.parameter) for hook in hooks]
         self._hook_count = sum(map(len, self._hook_tables))
         order = [hook for hook in reversed(hooks) if id(hook.parameter) not in self.inventory.sparse]
@@ -252,7 +225,7 @@ class Replica:
             order.sort(key=lambda hook: places.get(hook.name, len(places)))
         self.drift.cancel()
         self.planner = Planner(
-            self.session.control, self._config, order, self._adopt, self.comm_hook is not None
+            self.session.control, self._config, order, self._adopt, self.outlet.comm_hook is not None
         )
         self._adopt(self.planner.plan, "the first plan")
 
@@ -267,11 +240,14 @@ class Replica:
 
     def _adopt(self, plan: Plan, reason: str) -> None:
         hooks = {hook.name: hook for hook in self.gradients.hooks}
-        scale = 1.0 if self.comm_hook else 1 / self.session.world  # a communication hook divides for itself
+        # A communication hook divides for itself.
+        scale = 1.0 if self.outlet.comm_hook else 1 / self.session.world
         buckets = []
         for index, planned in enumerate(plan.buckets):
             slots = [hooks[name] for name in planned.names]
-            buckets.append(Bucket(index, slots, self.route(slots[0].parameter.device), scale, planned.split))
+            buckets.append(
+                Bucket(index, slots, self.outlet.routes[slots[0].parameter.device], scale, planned.split)
+            )
         self.gradients.use(buckets)
         self.plans += 1
         about = {"plan": self.plans - 1, "step": self.steps, "strategy": plan.strategy, "reason": reason}
@@ -281,8 +257,11 @@ class Replica:
 
     def detach(self) -> None:
         """The wrapper is gone. Only the buckets' sizes stay, until the ranks have all noticed."""
-        self.read_timeline()
+        if self.timeline is not None and self.timeline.lane.runs_behind_host and not self.gone:
+            self.read_timeline()
+            self.recorder.flush()
         self.gradients.release()
+        self._unplanned = []
         self.gone = True
         self.inventory = self._agreed = None
         self.stash.drop()
@@ -291,30 +270,10 @@ class Replica:
 
     # Services for a backward pass.
 
-    def route(self, device: torch.device) -> Route:
-        return self._routes[device]
-
-    @property
-    def device(self) -> torch.device:
-        """The first parameter's, whose clock times the steps."""
-        return next(iter(self._routes))
-
     @property
     def sort_key(self) -> tuple[float, int, int]:
         """By number. Copies that have none yet follow, by what they were copied from and then by age."""
         return (float("inf") if self.number is None else self.number), *self._lineage
-
-    def arrival_clock(self, timed: bool) -> Callable[[], Stamp]:
-        first, *others = [route.lane.arrival_clock(timed) for route in self._routes.values()]
-        if not others:
-            return first
-
-        def clock() -> Stamp:
-            for other in others:
-                other()
-            return first()
-
-        return clock
 
     def drop_long_frozen(self) -> bool:
         """After a step. Parameters frozen for a moment keep their buckets; those that stay so lose them."""
@@ -325,25 +284,8 @@ class Replica:
         self.agree()
         return True
 
-    @property
-    def overlaps(self) -> bool:
-        return bool(self._config and self._config.overlap) and all(
-            r.may_overlap for r in self._routes.values()
-        )
-
     def send(self, bucket: Bucket) -> None:
-        bucket.seal()
-        if self.comm_hook is None:
-            bucket.transfer = bucket.route.submit(partial(self._reduce, bucket), bucket.label, bucket.index)
-        else:
-            hook, is_last = self.comm_hook, bucket is self.gradients.queue[-1]
-            bucket.transfer = bucket.route.submit(lambda _: hook.reduce(bucket, is_last), bucket.label)
-
-    def _reduce(self, bucket: Bucket, transport: Transport) -> None:
-        if self.codec is None:
-            transport.all_reduce(bucket.payload.buffer)
-        else:
-            self.codec.reduce(bucket.payload, transport)
+        self.outlet.send(bucket, is_last=bucket is self.gradients.queue[-1])
 
     def read_timeline(self) -> None:
         wrapper = self._wrapper()

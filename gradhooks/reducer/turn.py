@@ -25,8 +25,7 @@ class Turn:
         self._profiled = False
         self._reports: Reports = ()
         self._remainders: Remainders
-        if not replica.looked:  # the user called the module itself
-            replica.look()
+        replica.look_again()
         self.start(in_backward)
 
     def start(self, in_backward: bool) -> None:
@@ -41,7 +40,7 @@ class Turn:
                 hook.at = None
         replica.timeline.backward_began()
         replica.gradients.prepare(in_backward)
-        replica.clock = replica.arrival_clock(self._profiled)
+        replica.clock = replica.outlet.arrival_clock(self._profiled)
 
     def backward_ended(self) -> None:
         replica = self.replica
@@ -69,9 +68,11 @@ class Turn:
     def send_rest(self, reports: Reports, root: int) -> None:
         """With every rank's report in hand, submit all that is still to be sent."""
         replica, self._reports = self.replica, reports
-        for bucket in replica.gradients.unsent(reports, even_if_empty=replica.comm_hook is not None):
+        for bucket in replica.gradients.unsent(reports, even_if_empty=replica.outlet.comm_hook is not None):
             replica.send(bucket)
-        self._remainders = Remainders(replica.route, replica.session.world, len(replica.gradients.queue))
+        self._remainders = Remainders(
+            replica.outlet.routes, replica.session.world, len(replica.gradients.queue)
+        )
         replica.gradients.send_remainders(reports, self._remainders)
         buffers = [report["buffers"] for report in reports]
         if (
@@ -122,7 +123,7 @@ class Turn:
         """A joined rank's weights lag by design, and so may those under a hook such as local SGD."""
         replica = self.replica
         wanted = self._wrapper.config.watchdog.check_weights_every > 0
-        return wanted and replica.session.world > 1 and not self._joining and replica.comm_hook is None
+        return wanted and replica.session.world > 1 and not self._joining and replica.outlet.comm_hook is None
 
     def _buffers(self) -> list[torch.Tensor]:
         inventory = self.replica.inventory
@@ -131,7 +132,7 @@ class Turn:
 
     def _profile(self, stamps: Stamps) -> None:
         replica = self.replica
-        device = replica.device
+        device = replica.outlet.device
         hooks = [hook for hook in replica.gradients.hooks if hook.parameter.device == device]
         stamps.arrivals = {hook.name: hook.at for hook in hooks if hook.at is not None}
         tables = [table for table in replica.gradients.tables if table.parameter.device == device]
@@ -139,7 +140,7 @@ class Turn:
         replica.planner.observe_tables(tables)
         if replica.planner.probing:
             token = torch.zeros(replica.session.world, device=device)
-            stamps.probe = replica.route(device).submit(
+            stamps.probe = replica.outlet.routes[device].submit(
                 lambda link: link.all_reduce(token), "a latency probe"
             )
             replica.session.join_lanes()

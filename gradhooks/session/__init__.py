@@ -3,6 +3,7 @@
 Nothing is ever sent on the user's group, where it could pair with one of the user's own collectives.
 """
 
+import multiprocessing.util
 import os
 import sys
 import time
@@ -17,6 +18,7 @@ from gradhooks._torch import distributed as backends
 from gradhooks.config.schema import WatchdogConfig
 from gradhooks.errors import GradhooksError
 from gradhooks.session.control import Control
+from gradhooks.session.interface import control_interface
 from gradhooks.session.routes import Routes
 from gradhooks.transport.lane import Job, Route
 from gradhooks.watchdog import Watchdog
@@ -36,7 +38,9 @@ class Session:
         self._store = dist.PrefixStore(str(store.add(f"starts/{self.rank}", 1)), store)
         self._backends: list[backends.Backend] = []
         self.watchdog = Watchdog(self._store, group, config)
-        gloo = partial(backends.gloo_backend, rank=self.rank, world=self.world)
+        kinds = dist.get_backend_config(group)
+        interface = None if "gloo" in kinds or self.world == 1 else control_interface()
+        gloo = partial(backends.gloo_backend, rank=self.rank, world=self.world, interface=interface)
         self.control = Control(self._connect("control", gloo), self.watchdog)
         cards = self.control.meet("connecting", [host_id(), machine_id(), os.urandom(8).hex()])
         self.run_id: str = cards[0][2]
@@ -44,10 +48,11 @@ class Session:
         if len({machine for _, machine, _ in cards}) > 1:
             offset = self._measure_clock_offset()
             self.clock_offset = 0.0 if cards[0][1] == machine_id() else offset
-        nccl_ranks = dist.get_process_group_ranks(group) if "nccl" in dist.get_backend_config(group) else None
+        nccl_ranks = dist.get_process_group_ranks(group) if "nccl" in kinds else None
         hosts = [host for host, _, _ in cards]
         self.routes = Routes(self._connect, self.control, self.watchdog, hosts, nccl_ranks)
-        weakref.finalize(group, self._close)
+        close = weakref.finalize(group, self._close)
+        multiprocessing.util.Finalize(None, close, exitpriority=1)  # a forked child skips atexit
 
     def join_lanes(self) -> None:
         """Put the caller's next work after every submitted transfer."""

@@ -268,6 +268,16 @@ def test_loop_gives_the_mean_on_three_ranks(run_on, name):
     run_on(3, _run_loop, name)
 
 
+def _strategy(rank, world, device, strategy):
+    train_against_oracle(rank, world, device, depth_by_rank_and_step, config={"strategy": strategy}, steps=12)
+
+
+@pytest.mark.parametrize("name", ["auto", "size", "per_parameter", "single", "layer", "groups"])
+def test_each_strategy_gives_the_mean(run_on, name):
+    groups = {"groups": [["*.bias"], ["blocks.0", "blocks.3"]]} if name == "groups" else {}
+    run_on(3, _strategy, {"name": name, **groups})
+
+
 def _adapters(rank, world, device, reentrant):
     class Adapted(nn.Module):
         def __init__(self):

@@ -143,6 +143,28 @@ def test_a_model_that_changes_after_wrapping(run_on, name, directly):
     run_on(2, _changing, name, directly)
 
 
+def _unfreeze_inside_forward(rank, world, device):
+    def make():
+        return (
+            Net()
+            .requires_grad_(False)
+            .apply(lambda part: isinstance(part, nn.Sequential) and part.requires_grad_())
+        )
+
+    def step(model, rank, step, device):
+        def path(net, x):
+            net.blocks[1].requires_grad_(step >= 2)
+            return net.blocks[1](net.blocks[0](x))
+
+        model(batch(rank, step, device=device), path).sum().backward()
+
+    train_against_oracle(rank, world, device, step, make)
+
+
+def test_unfreezing_inside_forward(run_on):
+    run_on(2, _unfreeze_inside_forward)
+
+
 def _new_head(rank, world, device):
     model = gradhooks.DataParallel(mlp().to(device))
     torch.manual_seed(rank)

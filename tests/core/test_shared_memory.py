@@ -27,7 +27,7 @@ def _train(rank, world, hosts=None, config=SMALL_BUCKETS, full_on=None):
             no_room.start()
 
     model = train_against_oracle(rank, world, "cpu", branch_by_rank_and_step, config=config, change=fill_up)
-    return model._replica().route(torch.device("cpu")).transports[0].name
+    return model._replica().outlet.routes[torch.device("cpu")].transports[0].name
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_small_dev_shm_falls_back_with_a_warning(tmp_path):
 def _inspect_and_die(rank, world):
     model = gradhooks.DataParallel(torch.nn.Linear(300, 300))
     model(torch.ones(1, 300)).sum().backward()
-    memory = model._replica().route(torch.device("cpu")).transports[0]._host.arena
+    memory = model._replica().outlet.routes[torch.device("cpu")].transports[0]._host.arena
     assert memory.offset(model.module.weight.grad) is not None  # no extra copy
     facts = os.fstat(memory.descriptor)
     assert (facts.st_nlink, stat.S_IMODE(facts.st_mode)) == (0, 0o600)  # no name to leave behind

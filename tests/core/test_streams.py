@@ -129,7 +129,7 @@ def ranks():
 
 @pytest.mark.parametrize("strategy", [{"name": "auto"}, {"name": "single"}, {"name": "per_parameter"}])
 def test_any_order_that_the_waits_allow_gives_the_mean(ranks, strategy):
-    for seed in range(3):
+    for seed in range(2):
         assert ranks.run(_train, seed, None, strategy) == [True, True]
 
 

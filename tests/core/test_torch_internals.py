@@ -100,6 +100,12 @@ def _backend(rank, world):
     assert both.tolist() == [1, 3, 1, 3]
 
 
+def test_gloo_on_a_named_interface():
+    assert distributed.gloo_backend(dist.HashStore(), 0, 1, "lo").size() == 1
+    with pytest.raises(RuntimeError, match="nosuch0"):
+        distributed.gloo_backend(dist.HashStore(), 0, 1, "nosuch0")
+
+
 def test_a_backend_of_our_own(run):
     run(2, _backend)
 

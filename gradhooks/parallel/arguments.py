@@ -1,0 +1,69 @@
+"""Check and interpret the arguments that `DataParallel` shares with DDP."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from gradhooks.config import Config
+from gradhooks.errors import GradhooksError, UnsupportedError
+from gradhooks.startup import init
+
+WRAPPED_TWICE = (
+    "this module is already wrapped in DataParallel or DistributedDataParallel, and wrapping it twice would "
+    "reduce its gradients twice. If a framework wraps it for you, pass it the plain module."
+)
+
+
+def device_indices(
+    devices: Sequence[torch.device], device_ids: Sequence[Any] | None, output_device: Any
+) -> tuple[list[int] | None, int | None]:
+    """`device_ids` and `output_device` as numbers, for a module whose parameters are on `devices`."""
+    if not device_ids:
+        return None, None
+    if len(device_ids) > 1 or len(devices) > 1 or devices[0].type == "cpu":
+        raise ValueError(f"device_ids is for a module on one GPU, and is {device_ids} for one on {devices}")
+    return [_index(device_ids[0])], _index(device_ids[0] if output_device is None else output_device)
+
+
+def _index(device: int | torch.device | str) -> int:
+    index = device if isinstance(device, int) else torch.device(device).index
+    return torch.cuda.current_device() if index is None else index
+
+
+def choose_group(group: dist.ProcessGroup | None, device_mesh: Any) -> dist.ProcessGroup:
+    if device_mesh is not None:
+        if group is not None or device_mesh.ndim != 1:
+            raise UnsupportedError("pass a process_group or a one-dimensional device_mesh, and not both")
+        group = device_mesh.get_group(mesh_dim=0)
+    if group is None:
+        if not dist.is_initialized():
+            init()
+        group = dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        raise GradhooksError(f"rank {dist.get_rank()} is not a member of the process_group that it passed")
+    return group
+
+
+def check_module(module: torch.nn.Module, mixed_precision: object, config: Config) -> None:
+    if any(isinstance(part, DistributedDataParallel) for part in module.modules()):
+        raise UnsupportedError(WRAPPED_TWICE)
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise GradhooksError(
+            "DataParallel is not needed for a module with no parameter that requires a gradient"
+        )
+    if any(hasattr(parameter, "_in_backward_optimizers") for parameter in module.parameters()):
+        raise UnsupportedError(
+            "an optimizer that runs inside backward would not see the mean. Use a bucket hook."
+        )
+    if mixed_precision is not None:
+        raise UnsupportedError("DDP's experimental mixed_precision is not supported. Use torch.autocast.")
+    if config.overlap and any(isinstance(part, torch.nn.SyncBatchNorm) for part in module.modules()):
+        warnings.warn(
+            "SyncBatchNorm runs collectives during backward, beside gradhooks' own. NCCL needs all ranks to "
+            "start them in one order. If ranks take different paths through the model, set overlap = false.",
+            stacklevel=5,
+        )

@@ -1,0 +1,53 @@
+"""How one replica's buckets leave: by which route, and through which codec or communication hook."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from gradhooks.bucket import Bucket
+from gradhooks.codecs import Codec
+from gradhooks.reducer.comm_hook import CommHook
+from gradhooks.transport.base import Transport
+from gradhooks.transport.lane import Route, Stamp
+
+
+class Outlet:
+    def __init__(self) -> None:
+        self.routes: dict[torch.device, Route] = {}
+        self.codec: Codec | None = None
+        self.comm_hook: CommHook | None = None
+        self.overlaps = False
+
+    def connect(self, routes: dict[torch.device, Route], overlap: bool) -> None:
+        self.routes, self.overlaps = routes, overlap and all(route.may_overlap for route in routes.values())
+
+    @property
+    def device(self) -> torch.device:
+        """The first parameter's, whose clock times the steps."""
+        return next(iter(self.routes))
+
+    def arrival_clock(self, timed: bool) -> Callable[[], Stamp]:
+        first, *others = [route.lane.arrival_clock(timed) for route in self.routes.values()]
+        if not others:
+            return first
+
+        def clock() -> Stamp:
+            for other in others:
+                other()
+            return first()
+
+        return clock
+
+    def send(self, bucket: Bucket, is_last: bool) -> None:
+        bucket.seal()
+        if (hook := self.comm_hook) is None:
+            bucket.transfer = bucket.route.submit(partial(self._reduce, bucket), bucket.label, bucket.index)
+        else:
+            bucket.transfer = bucket.route.submit(lambda _: hook.reduce(bucket, is_last), bucket.label)
+
+    def _reduce(self, bucket: Bucket, transport: Transport) -> None:
+        if self.codec is None:
+            transport.all_reduce(bucket.payload.buffer)
+        else:
+            self.codec.reduce(bucket.payload, transport)
