@@ -144,7 +144,8 @@ def scale() -> None:
     print("| Ranks | Steps | Input MB | Seconds | Peak MB |")
     for ranks, steps in ((128, 1000), (512, 250), (512, 1000)):
         with tempfile.TemporaryDirectory() as folder:
-            path = generated.Job(ranks, steps, delay=generated.late(77, 1)).write(Path(folder))
+            job = generated.Job(ranks, steps, gbit=25, latency_ms=0.002, delay=generated.late(77, 1))
+            path = job.write(Path(folder))
             megabytes = sum(file.stat().st_size for file in path.iterdir()) / 1e6
             began = time.perf_counter()
             child = subprocess.Popen(
