@@ -111,6 +111,7 @@ class Bucket:
         self.buffer: torch.Tensor | None = None
         self.payload: Payload
         self._views: list[torch.Tensor] = []
+        self.track = 0  # of its route
         self._last_planned = slots[-1].name
         self.reset()
 

@@ -1,5 +1,6 @@
 """One wrapper's gradients through one backward pass: from its hooks to its buckets, and back to `.grad`."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ class Gradients:
         for bucket in self.buckets:
             bucket.release()
         self.buckets, self.queue = buckets, [bucket for bucket in buckets if bucket.split != "rows"]
+        _assign_tracks(self.queue)
         queued = {slot for bucket in self.queue for slot in bucket.slots}
         self._queued = [hook for hook in self.hooks if hook in queued]
         for hook in self.hooks:
@@ -161,6 +163,14 @@ class Gradients:
         elif hook in self._written_off:
             hook.unpredictable = True
         hook.expected = max(1, arrivals)
+
+
+def _assign_tracks(queue: Sequence[Bucket]) -> None:
+    """Give each bucket the track that has had the fewest bytes, so that none waits behind a large one."""
+    loads: Counter[int] = Counter()
+    for bucket in queue:
+        bucket.track = min(range(len(bucket.route.transports)), key=loads.__getitem__)
+        loads[bucket.track] += bucket.nbytes
 
 
 class _MeanWithHistory(torch.autograd.Function):

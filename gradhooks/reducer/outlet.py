@@ -42,7 +42,7 @@ class Outlet:
     def send(self, bucket: Bucket, is_last: bool) -> None:
         bucket.seal()
         if (hook := self.comm_hook) is None:
-            bucket.transfer = bucket.route.submit(partial(self._reduce, bucket), bucket.label, bucket.index)
+            bucket.transfer = bucket.route.submit(partial(self._reduce, bucket), bucket.label, bucket.track)
         else:
             bucket.transfer = bucket.route.submit(lambda _: hook.reduce(bucket, is_last), bucket.label)
 

@@ -3,9 +3,12 @@
 Like MG-WFBP (arXiv 1912.09268), it merges gradients wherever waiting costs less than another start-up. It
 searches by deadline: going backwards from one, each bucket takes as many gradients as it can while still
 ending in time. Taking more never hurts the earlier buckets, so this finds a plan whenever one exists.
+
+A plan made for one exact bandwidth is fragile. If the link is faster, it idles while large buckets fill; if
+it is slower, buckets that left just in time are late. So the plan is the one that loses least on either.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from gradhooks.strategies.base import ParameterInfo
@@ -13,49 +16,60 @@ from gradhooks.strategies.cost import Link
 from gradhooks.strategies.fixed import Size
 
 _LARGEST = 32 << 20  # start-up cost is negligible here, and a larger bucket only raises the price of a delay
-_SLACK = 0.003  # the share of the step given up for fewer buckets, each of which also costs host time
-_CAUTION = 1.25  # plan for a link this much slower than measured, so that jitter is absorbed
+_SLACK = 0.003  # the share of backward given up for fewer buckets, each of which also costs host time
+_SPREAD = (0.7, 1.4)  # transfer times to plan for, as multiples of the measured one
 
 
 class Auto(Size):
     def buckets(self, parameters: Sequence[ParameterInfo], link: Link | None) -> list[list[str]]:
-        if link is None or all(parameter.ready_ms is None for parameter in parameters):
-            return super().buckets(parameters, link)
         sent = [parameter for parameter in parameters if parameter.split != "rows"]
+        if link is None or all(parameter.ready_ms is None for parameter in sent):
+            return super().buckets(parameters, link)
         ready = list(accumulate((parameter.ready_ms or 0.0 for parameter in sent), max))
-        link = Link(link.latency_ms, link.ms_per_byte * _CAUTION)
+        links = [Link(link.latency_ms, link.ms_per_byte * factor) for factor in _SPREAD]
 
-        early = ready[-1] if sent else 0.0
-        late = early + sum(link.time(parameter.nbytes) for parameter in sent) + 1e-6
-        while late - early > late * _SLACK / 4 + 1e-6:
-            middle = (early + late) / 2
-            if _pack(sent, ready, link, middle) is None:
-                early = middle
-            else:
-                late = middle
-        buckets = _pack(sent, ready, link, late * (1 + _SLACK))
-        assert buckets is not None
+        def pack(stretch: float) -> list[range] | None:
+            return _pack(sent, ready, links, [deadline * stretch for deadline in soonest])
+
+        soonest = [_soonest_end(sent, ready, each) for each in links]
+        spans = pack(_least(pack, 1.0) * (1 + _SLACK))
+        assert spans is not None
+        buckets = [[sent[index].name for index in span] for span in spans]
         return buckets + [[parameter.name] for parameter in parameters if parameter.split == "rows"]
 
 
+def _soonest_end(parameters: Sequence[ParameterInfo], ready: Sequence[float], link: Link) -> float:
+    return _least(lambda deadline: _pack(parameters, ready, [link], [deadline]), max(ready[-1], 1e-6))
+
+
+def _least(attempt: Callable[[float], object], low: float) -> float:
+    """The least value from `low` up, within a fraction of the slack, for which `attempt` gives something."""
+    high = low * (1 + _SLACK)
+    while attempt(high) is None:
+        low, high = high, high + 4 * (high - low)
+    while high > low * (1 + _SLACK / 4):
+        middle = (low + high) / 2
+        low, high = (middle, high) if attempt(middle) is None else (low, middle)
+    return high
+
+
 def _pack(
-    parameters: Sequence[ParameterInfo], ready: Sequence[float], link: Link, deadline: float
-) -> list[list[str]] | None:
-    """The fullest buckets that all end by `deadline`, or None if there are none."""
-    buckets = []
+    parameters: Sequence[ParameterInfo], ready: Sequence[float], links: Sequence[Link], deadlines: list[float]
+) -> list[range] | None:
+    """The fullest buckets that end by each link's deadline, or None if there are none."""
+    spans = []
     end = len(parameters)
     while end:
-        start = end - 1
-        nbytes = parameters[start].nbytes
-        room = deadline - ready[start]
-        if link.time(nbytes) > room:
+        start, nbytes = end - 1, parameters[end - 1].nbytes
+        room = min(link.capacity(due - ready[start]) for link, due in zip(links, deadlines, strict=True))
+        if nbytes > room:
             return None
+        room = min(room, _LARGEST)
         while start and not (parameters[start].split or parameters[start - 1].split):
-            more = nbytes + parameters[start - 1].nbytes
-            if more > _LARGEST or link.time(more) > room:
+            if nbytes + parameters[start - 1].nbytes > room:
                 break
-            start, nbytes = start - 1, more
-        buckets.append([parameter.name for parameter in parameters[start:end]])
-        deadline -= link.time(nbytes)
+            start, nbytes = start - 1, nbytes + parameters[start - 1].nbytes
+        spans.append(range(start, end))
+        deadlines = [due - link.time(nbytes) for link, due in zip(links, deadlines, strict=True)]
         end = start
-    return buckets[::-1]
+    return spans[::-1]

@@ -100,21 +100,23 @@ def test_dtypes_and_devices_never_share_a_bucket():
 def test_auto_finds_the_best_edges_that_a_full_search_finds(gradients, latency, ms_per_byte):
     times = list(itertools.accumulate(gap for gap, _ in gradients))
     parameters = [ParameterInfo(str(n), nbytes, ready_ms=times[n]) for n, (_, nbytes) in enumerate(gradients)]
-    cautious = Link(latency, ms_per_byte * auto._CAUTION)
+    links = [Link(latency, ms_per_byte * factor) for factor in auto._SPREAD]
 
-    def finish(edges):
+    def finish(edges, link):
         spans = itertools.pairwise([0, *edges, len(parameters)])
-        return finish_time(
-            [(times[b - 1], sum(p.nbytes for p in parameters[a:b])) for a, b in spans], cautious
-        )
+        buckets = [(times[b - 1], sum(p.nbytes for p in parameters[a:b])) for a, b in spans]
+        return max(1e-6, finish_time(buckets, link))
 
     cuts = range(1, len(parameters))
-    best = min(
-        finish(edges) for count in range(len(parameters)) for edges in itertools.combinations(cuts, count)
-    )
+    choices = [edges for count in range(len(parameters)) for edges in itertools.combinations(cuts, count)]
+    best = [min(finish(edges, link) for edges in choices) for link in links]
+
+    def regret(edges):
+        return max(finish(edges, link) / soonest for link, soonest in zip(links, best, strict=True))
+
     buckets = planned(parameters, Link(latency, ms_per_byte))
-    assert sum(buckets, []) == [parameter.name for parameter in parameters]  # noqa: RUF017
-    assert finish([int(bucket[0]) for bucket in buckets[1:]]) <= best * 1.005 + 1e-4
+    assert list(itertools.chain(*buckets)) == [parameter.name for parameter in parameters]
+    assert regret([int(bucket[0]) for bucket in buckets[1:]]) <= min(map(regret, choices)) * 1.006
 
 
 def test_auto_merges_on_a_link_with_high_latency_and_divides_on_one_without():
