@@ -211,14 +211,13 @@ class Bucket:
         """Whether the user kept an earlier gradient, or pointed a view elsewhere with `.grad.data = ...`."""
         if list(map(torch.Tensor.data_ptr, self._views)) != self._addresses:
             return True
-        # A view that is still `.grad` is meant to be written, whoever else holds it.
-        detached = [slot.parameter.grad is not slot.view for slot in self.slots]
-        if not any(detached):
+        holders, aliased = self._count_holders(), storage_owners(self.buffer) != self._aliases  # type: ignore[arg-type]
+        if holders == self._holders and not aliased:
             return False
-        holders = self._count_holders()
-        return storage_owners(self.buffer) != self._aliases or (  # type: ignore[arg-type]
-            holders != self._holders
-            and any(d and now != own for d, now, own in zip(detached, holders, self._holders, strict=True))
+        # A view that is still `.grad` is meant to be written, whoever else holds it.
+        counts = zip(self.slots, holders, self._holders, strict=True)
+        return any(
+            (aliased or now != own) and slot.parameter.grad is not slot.view for slot, now, own in counts
         )
 
     def _count_holders(self) -> list[int]:

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import ray
-from ray.exceptions import AuthenticationError, RayError
+from ray.exceptions import ActorUnschedulableError, AuthenticationError, RayActorError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from . import embedded, environment, shipping
@@ -72,18 +72,30 @@ class Placement:
     def fill(self) -> None:
         """Starts a worker wherever there is none: on all nodes at first, later on those that were lost."""
         missing = [index for index in range(len(self._bundles)) if index not in self.nodes]
-        workers = {index: self._start_worker(index) for index in missing}
-        answers = [worker.describe.remote() for worker in workers.values()]
-        self._wait_for(answers)
+        deadline = time.monotonic() + self._launch.job.wait + ANSWER_SECONDS
         try:
-            for (index, worker), info in zip(workers.items(), ray.get(answers), strict=True):
-                self.nodes[index] = Node(worker, info)
+            while len(self.nodes) < len(self._bundles):
+                self._start_missing(deadline)
             if self._launch.address is not None:
                 self._ship([self.nodes[index] for index in missing])
         except RayError as error:
             raise LaunchError(
                 f"cannot start on a node (each needs this version of gradhooks): {last_line(error)}"
             ) from error
+
+    def _start_missing(self, deadline: float) -> None:
+        workers = {i: self._start_worker(i) for i in range(len(self._bundles)) if i not in self.nodes}
+        answers = [worker.describe.remote() for worker in workers.values()]
+        self._wait_for(answers)
+        for (index, worker), answer in zip(workers.items(), answers, strict=True):
+            try:
+                self.nodes[index] = Node(worker, ray.get(answer))
+            except (RayActorError, ActorUnschedulableError) as error:
+                # Ray hands work to a dead node until it notices, and only then moves the bundle.
+                if getattr(error, "actor_init_failed", False) or time.monotonic() > deadline:
+                    raise
+                ray.kill(worker)
+                time.sleep(0.5)
 
     def drop(self, index: int) -> None:
         ray.kill(self.nodes.pop(index).worker)

@@ -19,7 +19,8 @@ from gradhooks.reducer.replica import Replica
 def before_forward(replica: Replica, sync_buffers: bool, may_call_peers: bool) -> None:
     """Catch up with changes to the model, and take rank 0's buffers, if the peers are at the same point."""
     replica.session.watchdog.raise_fault()
-    replica.look()
+    with plain_torch():
+        replica.look()
     if replica.timeline is not None:
         replica.timeline.forward_began()
     buffers = _buffers(replica) if sync_buffers and replica.session.world > 1 else []

@@ -13,7 +13,7 @@ from gradhooks.bucket import gradient_dtype, gradient_strides
 from gradhooks.embedding_hook import is_large_table
 from gradhooks.errors import UnsupportedError
 
-_facts = attrgetter("dtype", "device", "shape", "requires_grad")
+_requires_grad = attrgetter("requires_grad")
 
 
 def plain_name(name: str) -> str:
@@ -31,7 +31,7 @@ class Inventory:
             _check(name, parameter)
         self.parameters: dict[str, torch.Tensor] = dict(named)
         self.trainable = [name for name, parameter in named.items() if parameter.requires_grad]
-        self.layouts = {name: (p.dtype, p.device, p.shape, p.stride()) for name, p in named.items()}
+        self.layouts = self._layouts()
         modules = dict(module.named_modules())
         self.sparse = {id(m.weight) for m in modules.values() if _is_sparse_table(m)}
         self.large_tables = {id(m.weight) for m in modules.values() if is_large_table(m)}
@@ -41,10 +41,17 @@ class Inventory:
             table for own in tables.values() for table in (own[0], own[2]) if isinstance(table, dict)
         ]
         self._members = list(self._walk())  # held, so that their ids stay theirs
-        self._fingerprint = self._take_fingerprint()
+        self._last_glance = self._glance()
 
     def is_current(self) -> bool:
-        return self._take_fingerprint() == self._fingerprint
+        glance = self._glance()
+        # Casting, moving or reshaping a parameter gives it new memory. So do some optimizers, hence the rest.
+        if glance == self._last_glance and 0 not in glance[2]:
+            return True
+        if glance[:2] != self._last_glance[:2] or self._layouts() != self.layouts:
+            return False
+        self._last_glance = glance
+        return True
 
     def has_same_parameters(self, other: "Inventory") -> bool:
         return self.layouts == other.layouts and all(
@@ -78,13 +85,13 @@ class Inventory:
     def _walk(self) -> Iterator[Any]:
         return chain.from_iterable(map(dict.values, self._tables))
 
-    def _take_fingerprint(self) -> tuple[list[Any], ...]:
+    def _glance(self) -> tuple[list[int], list[bool], list[int]]:
         parameters = self.parameters.values()
-        return (
-            list(map(id, self._walk())),
-            list(map(_facts, parameters)),
-            list(map(torch.Tensor.stride, parameters)),
-        )
+        addresses = list(map(torch.Tensor.data_ptr, parameters))
+        return list(map(id, self._walk())), list(map(_requires_grad, parameters)), addresses
+
+    def _layouts(self) -> dict[str, tuple[Any, ...]]:
+        return {name: (p.dtype, p.device, p.shape, p.stride()) for name, p in self.parameters.items()}
 
 
 def describe_tensor(tensor: torch.Tensor) -> str:

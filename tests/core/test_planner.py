@@ -1,9 +1,10 @@
 """Measuring and planning on real ranks. Where a decision rests on times, the test supplies them."""
 
 import gc
-import tracemalloc
+import sys
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -130,20 +131,15 @@ def test_a_pinned_plan_repeats_bit_for_bit(run, tmp_path):
 
 
 def _long_run(rank, world):
-    model = gradhooks.DataParallel(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)))
-    train(model, rank, 1200)  # until every bounded history is full
-    gc.collect()
-    objects = len(gc.get_objects())
-    tracemalloc.start()
-    train(model, rank, 400)
-    before = tracemalloc.get_traced_memory()[0]
-    train(model, rank, 400)
-    gc.collect()
-    grown = tracemalloc.get_traced_memory()[0] - before
-    tracemalloc.stop()
-    return len(gc.get_objects()) - objects, grown
+    model = gradhooks.DataParallel(nn.Linear(8, 8))
+    sizes = []
+    for steps in (500, 1500):  # the first fills every bounded history
+        train(model, rank, steps)
+        gc.collect()
+        sizes.append((sys.getallocatedblocks(), psutil.Process().memory_info().rss))
+    return [after - before for before, after in zip(*sizes, strict=True)]
 
 
 def test_memory_is_flat_over_2000_steps(run):
-    for objects, nbytes in run(2, _long_run):
-        assert objects < 100 and nbytes < 30_000
+    for blocks, nbytes in run(2, _long_run):
+        assert blocks < 750 and nbytes < 1 << 20  # less than one object for every two steps

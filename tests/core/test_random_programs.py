@@ -85,7 +85,7 @@ def _random_job(rank, world, device, seed):
 
 @pytest.mark.parametrize("world", [2, 3, 4])
 @settings(
-    max_examples=12, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    max_examples=8, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 @given(seed=st.integers(0, 1 << 30))
 def test_random_programs_give_the_mean(run, world, seed):

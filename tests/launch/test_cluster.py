@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from gradhooks.selftest.checks import CHECKS
 from tests.launch.hosts import Cluster, can_isolate
 from tests.launch.jobs import GRADHOOKS, SCRIPTS, until
 from tests.launch.test_run import described
@@ -15,6 +16,7 @@ from tests.launch.test_training import assert_undisturbed, attempts_recorded
 
 pytestmark = [
     pytest.mark.ray,
+    pytest.mark.xdist_group("cluster"),  # one worker starts the cluster, and runs these in order
     pytest.mark.skipif(not can_isolate(), reason="needs the right to make namespaces"),
 ]
 HAS_JOB_SERVER = all(map(find_spec, ["aiohttp_cors", "opencensus", "grpc"]))
@@ -108,6 +110,17 @@ def test_what_cannot_start_says_why(cluster, project, submit):
     assert "wants its token" in wrong_token.finish(2).stderr
     assert "no Ray cluster answers at 10.77.0.1:6380" in no_cluster.finish(2).stderr
     assert list(project.glob("runs/*")) == []
+
+
+def test_selftest_on_two_nodes_that_share_no_files(cluster, project, start):
+    words = [*GRADHOOKS, "selftest", "--nnodes=2", "--device=cpu", "--address", cluster.address]
+    output = (
+        start(*cluster.head.enter(project), *words, env=cluster.token | {"TMPDIR": cluster.private})
+        .finish()
+        .stdout
+    )
+    assert " on worker2: gradhooks" in output and " on worker3: gradhooks" in output
+    assert f"{len(CHECKS)} passed, 0 failed, 1 skipped" in output
 
 
 def test_killing_the_command_ends_the_ranks_on_every_node(cluster, submit):

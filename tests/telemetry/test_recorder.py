@@ -119,9 +119,7 @@ def test_a_million_steps_stay_under_100_mb_whatever_is_emitted(tmp_path):
     batch = []
     sampler = sampling.Sampler(batch.append)
     wide = dict.fromkeys(("forward_start", "forward_end", "backward_start", "backward_end"), 9999999.999)
-    record = (
-        step(0, buckets=1, end=9999999.999, name=padding[:4000]) | wide | {"contention_ms": 9999999.999}
-    )
+    record = step(0, buckets=1, end=9999999.999, name=padding[:4000]) | wide | {"contention_ms": 9999999.999}
     for number in range(1_000_000):
         record["step"] = number
         sampler.add(record)
