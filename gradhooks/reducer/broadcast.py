@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import torch
 
@@ -63,11 +64,12 @@ def _broadcast(flat: torch.Tensor, root: int, transport: Transport) -> None:
 
 
 def broadcast(session: Session, tensors: Iterable[torch.Tensor], root: int = 0) -> None:
-    for chunk in _chunks(tensors if session.world > 1 else ()):
-        parcel = _send(session, chunk, root)
+    """A few chunks at a time, which bounds the extra memory."""
+    chunks = _chunks(tensors if session.world > 1 else ())
+    while parcels := [_send(session, chunk, root) for chunk in islice(chunks, 2)]:
         session.join_lanes()
-        if session.rank != root:
-            parcel.unpack()
+        while parcels and session.rank != root:
+            parcels.pop().unpack()
 
 
 def signature(buffers: Sequence[torch.Tensor]) -> int:

@@ -117,7 +117,7 @@ class Planner:
         self._sort(ready)
         plan = self._make(ready, link)
         if self._auto and plan != self.plan:
-            self._rival = self.plan, fmean(each["total"] for each in everyone)
+            self._rival = self.plan, fmean(each["cost"] for each in everyone)
         self._switch(
             plan, f"measured {latency:.2f} ms latency and {1e-6 / max(link.ms_per_byte, 1e-12):.2f} GB/s"
         )
@@ -127,7 +127,7 @@ class Planner:
         if everyone is None:
             return
         self._settled = _load(everyone)
-        if rival is not None and fmean(each["total"] for each in everyone) >= rival[1]:
+        if rival is not None and fmean(each["cost"] for each in everyone) >= rival[1]:
             self._settled = []
             self._switch(rival[0], "the measured plan was no faster")
 
@@ -145,7 +145,7 @@ class Planner:
         """Every rank's typical times, or None if a rank's device is too far behind to have any."""
         mine = None
         if self._samples:
-            times = {"total": self._typical(_total_ms), "compute": self._typical(_compute_ms)}
+            times = {"cost": self._typical(_cost_ms), "compute": self._typical(_compute_ms)}
             mine = {**times, "busy": self._typical(_busy_ms), **more}
         everyone = self._control.meet("planning", mine)
         return None if None in everyone else everyone
@@ -226,8 +226,9 @@ def _load(everyone: Sequence[Mapping[str, Any]]) -> list[float]:
     return [max(each["compute"] for each in everyone), min(each["busy"] for each in everyone)]
 
 
-def _total_ms(record: StepRecord) -> float:
-    return record["end"] - record["backward_start"]
+def _cost_ms(record: StepRecord) -> float:
+    """The part of backward that a plan decides. The rest drifts by more than two plans differ."""
+    return record["exposed_ms"] + record.get("contention_ms", 0.0)
 
 
 def _compute_ms(record: StepRecord) -> float:

@@ -15,7 +15,9 @@ from gradhooks.strategies.base import ParameterInfo
 from gradhooks.strategies.cost import Link
 from gradhooks.strategies.fixed import Size
 
-_LARGEST = 32 << 20  # start-up cost is negligible here, and a larger bucket only raises the price of a delay
+# A bucket stops growing once its start-up is a fiftieth of its time. More would only raise the price of a
+# gradient that comes later than measured. Both bounds are in bytes.
+_AMORTISED, _LEAST_CAP, _MOST_CAP = 50, 1 << 20, 32 << 20
 _SLACK = 0.003  # the share of backward given up for fewer buckets, each of which also costs host time
 _SPREAD = (0.7, 1.4)  # transfer times to plan for, as multiples of the measured one
 
@@ -57,6 +59,7 @@ def _pack(
     parameters: Sequence[ParameterInfo], ready: Sequence[float], links: Sequence[Link], deadlines: list[float]
 ) -> list[range] | None:
     """The fullest buckets that end by each link's deadline, or None if there are none."""
+    cap = min(max(links[0].capacity(_AMORTISED * links[0].latency_ms), _LEAST_CAP), _MOST_CAP)
     spans = []
     end = len(parameters)
     while end:
@@ -64,7 +67,7 @@ def _pack(
         room = min(link.capacity(due - ready[start]) for link, due in zip(links, deadlines, strict=True))
         if nbytes > room:
             return None
-        room = min(room, _LARGEST)
+        room = min(room, cap)
         while start and not (parameters[start].split or parameters[start - 1].split):
             if nbytes + parameters[start - 1].nbytes > room:
                 break

@@ -60,7 +60,7 @@ def _trial(rank, world, new_plan_ms, later_compute_ms):
     model = gradhooks.DataParallel(mlp(), config={"strategy": {"bucket_size": "2 KiB"}})
     counts = []
     with (
-        mock.patch.object(planner, "_total_ms", lambda r: new_plan_ms if len(r["buckets"]) == 1 else 10.0),
+        mock.patch.object(planner, "_cost_ms", lambda r: new_plan_ms if len(r["buckets"]) == 1 else 10.0),
         mock.patch.object(planner, "_compute_ms", lambda r: later_compute_ms if r["step"] > 110 else 10.0),
         mock.patch.object(planner, "_busy_ms", lambda r: 1.0),
         mock.patch.object(

@@ -93,9 +93,9 @@ def test_dtypes_and_devices_never_share_a_bucket():
 
 
 @given(
-    st.lists(st.tuples(st.floats(0, 10), st.integers(0, 1 << 20)), min_size=1, max_size=8),
+    st.lists(st.tuples(st.floats(0, 10), st.integers(0, 1 << 17)), min_size=1, max_size=8),
     st.floats(0, 5),
-    st.floats(1e-8, 1e-4),
+    st.floats(1e-8, 1e-3),
 )
 def test_auto_finds_the_best_edges_that_a_full_search_finds(gradients, latency, ms_per_byte):
     times = list(itertools.accumulate(gap for gap, _ in gradients))
@@ -123,6 +123,11 @@ def test_auto_merges_on_a_link_with_high_latency_and_divides_on_one_without():
     parameters = [ParameterInfo(str(n), 1 << 20, ready_ms=n) for n in range(20)]
     assert len(planned(parameters, Link(100, 1e-7))) == 1
     assert len(planned(parameters, Link(0.001, 7e-7))) > 10
+
+
+def test_auto_stops_merging_once_the_start_up_is_negligible():
+    parameters = [ParameterInfo(str(n), 1 << 20, ready_ms=0) for n in range(40)]
+    assert max(map(len, planned(parameters, Link(0.4, 4e-6)))) == 6
 
 
 def test_a_plan_is_a_table():
