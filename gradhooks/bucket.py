@@ -16,7 +16,7 @@ from gradhooks.transport.lane import Route, Stamp, Transfer
 # Gradients are moved while they are still in cache, and freed for backward to reuse. A large one moves as
 # it arrives. Small ones wait for each other, since a call costs more than their copy.
 _LARGE_BYTES = 64 << 10
-_BATCH_BYTES = 256 << 10
+_BATCH_BYTES, _BATCH_SLOTS = 256 << 10, 64
 
 
 def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
@@ -84,7 +84,7 @@ def _batches(slots: Sequence[Slot], itemsize: int) -> list[Batch]:
         if nbytes >= _LARGE_BYTES:
             large.append([slot])
             continue
-        if room <= 0:
+        if room <= 0 or len(small[-1]) == _BATCH_SLOTS:
             small.append([])
             room = _BATCH_BYTES
         small[-1].append(slot)

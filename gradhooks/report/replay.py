@@ -23,8 +23,8 @@ from gradhooks.strategies.base import ParameterInfo
 from gradhooks.strategies.cost import Link, finish_time
 
 ERROR = (
-    "In trials on 2 CPU ranks, predicted steps have been within 15% of measured ones, at equal compute "
-    "speed. Other numbers of ranks, and GPUs, are unchecked."
+    "In trials on 2 CPU ranks, predicted steps were within 15% of measured ones for another link, 25% for "
+    "another strategy, and 45% for a codec. Other numbers of ranks, and GPUs, are unchecked."
 )
 _MODELLED = ("overlap", "strategy.", "codec.")
 _SPLIT_FROM_BYTES = 1 << 20
