@@ -1,6 +1,6 @@
 """How right and how cheap the report is: the figures of docs/report.md. Run it from the repository's root.
 
-    python -m benchmarks.report_accuracy record [CASE ...]   # real links, so as root; about 8 minutes
+    python -m benchmarks.report_accuracy record [CASE ...]   # real links, so as root; about 12 minutes
     python -m benchmarks.report_accuracy score               # their reports, beside the measurements
     python -m benchmarks.report_accuracy cost                # telemetry's CPU time in those runs
     python -m benchmarks.report_accuracy scale               # time and memory on generated runs
@@ -75,7 +75,7 @@ def record(*names: str) -> None:
             "--contenders",
             "floor,gradhooks",
             "--steps",
-            "15",
+            "36",
         ]
         command += [f"--set={key}={value}" for key, value in settings.items()]
         done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
