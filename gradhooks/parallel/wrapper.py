@@ -146,6 +146,7 @@ class DataParallel(DDPSurface):
             return
         refuse_compiled_autograd()
         replica = self._local_replica()
+        self._reducer.forward_began()
         join = self._reducer.join
         if join is not None:
             join.announce_forward()

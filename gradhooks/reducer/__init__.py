@@ -57,6 +57,7 @@ class Reducer:
         self.join_hooks: list[weakref.ref[JoinState]] = []
         self._replicas: dict[int, Replica] = {}
         self._enlisted = 0
+        self._forward_thread = threading.get_ident()
         self._schedule = Schedule()
         self._pass: BackwardPass | None = None
         self._lock = threading.RLock()  # autograd has a thread for each device
@@ -66,6 +67,11 @@ class Reducer:
         """The hook of the first wrapper in an open `Join` context."""
         hooks = (reference() for reference in self.join_hooks)
         return next((hook for hook in hooks if hook is not None and hook.enabled), None)
+
+    def forward_began(self) -> None:
+        """Wait for a failed backward that another thread is still winding up."""
+        with self._lock:
+            self._forward_thread = threading.get_ident()
 
     def enlist(self, replica: Replica) -> int:
         self._replicas[self._enlisted] = replica
@@ -122,6 +128,8 @@ class Reducer:
     def _abort(self, current: BackwardPass, span: trace) -> None:
         # The user is about to get the original exception. A fault found here is raised by the next call.
         current.failure = current.failure or "see its traceback for the cause"
+        # If a device's autograd thread let go of the callback last, the user's `except` is already running.
+        current.delivers = threading.get_ident() == self._forward_thread
         with suppress(GradhooksError):
             self._end(current, span)
 

@@ -33,6 +33,7 @@ class BackwardPass:
         self.failure: str | None = None
         self.standing_in = False  # this rank has joined, and contributes zeros
         self.divide_by_active = False
+        self.delivers = True  # False: leave `.grad` unset, since the user may already have cleared it
         self.order: list[int] = []  # once over: the wrappers that took part, as all ranks agree
 
     def enter(self, replica: Replica, in_backward: bool = True) -> None:
@@ -93,7 +94,7 @@ class BackwardPass:
         except BaseException as error:  # such as running out of memory here: the peers cannot be followed
             self._session.fail(error)
             raise
-        for turn in turns:
+        for turn in turns if self.delivers else ():
             turn.deliver(len(reports) / len(active) if self.divide_by_active else 1.0)
         self.order = [number for number, _ in reports[active[0]]["models"]]
         return reports

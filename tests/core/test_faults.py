@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -134,6 +135,19 @@ def _fail_backward(rank, world, device, failing, config):
 @pytest.mark.parametrize("failing", [(1,), (0, 1, 2)])
 def test_a_backward_that_raises_is_named_and_survivable(run_on, failing, transport):
     run_on(3, _fail_backward, failing, SMALL_BUCKETS | {"transport": transport})
+
+
+def _fail_on_another_thread(rank, world):
+    model = gradhooks.DataParallel(mlp(), config=SMALL_BUCKETS)
+    with model.module[0].weight.register_hook(lambda _: 1 / 0), ThreadPoolExecutor() as pool:
+        error = pool.submit(model(batch(rank, 0)).sum().backward).exception()
+    assert isinstance(error, ZeroDivisionError)
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert_next_step_is_right(model, rank, world, "cpu")
+
+
+def test_a_failure_wound_up_on_another_thread_writes_no_gradient(run):
+    run(2, _fail_on_another_thread)
 
 
 def _step_alone(rank, world, device, at):
