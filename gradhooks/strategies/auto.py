@@ -18,6 +18,7 @@ from gradhooks.strategies.fixed import Size
 # A bucket stops growing once its start-up is a fiftieth of its time. More would only raise the price of a
 # gradient that comes later than measured. Both bounds are in bytes.
 _AMORTISED, _LEAST_CAP, _MOST_CAP = 50, 1 << 20, 32 << 20
+_MEASURABLE = 32 << 10  # the time for fewer bytes is all latency and jitter, and says nothing of bandwidth
 _SLACK = 0.003  # the share of backward given up for fewer buckets, each of which also costs host time
 _SPREAD = (0.7, 1.4)  # transfer times to plan for, as multiples of the measured one
 
@@ -27,6 +28,8 @@ class Auto(Size):
         sent = [parameter for parameter in parameters if parameter.split != "rows"]
         if link is None or all(parameter.ready_ms is None for parameter in sent):
             return super().buckets(parameters, link)
+        if sum(parameter.nbytes for parameter in sent) < _MEASURABLE:
+            return [[parameter.name for parameter in parameters]]
         ready = list(accumulate((parameter.ready_ms or 0.0 for parameter in sent), max))
         links = [Link(link.latency_ms, link.ms_per_byte * factor) for factor in _SPREAD]
 

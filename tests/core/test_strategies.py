@@ -98,6 +98,7 @@ def test_dtypes_and_devices_never_share_a_bucket():
     st.floats(1e-8, 1e-3),
 )
 def test_auto_finds_the_best_edges_that_a_full_search_finds(gradients, latency, ms_per_byte):
+    gradients = [(gradients[0][0], gradients[0][1] // 2 + auto._MEASURABLE), *gradients[1:]]
     times = list(itertools.accumulate(gap for gap, _ in gradients))
     parameters = [ParameterInfo(str(n), nbytes, ready_ms=times[n]) for n, (_, nbytes) in enumerate(gradients)]
     links = [Link(latency, ms_per_byte * factor) for factor in auto._SPREAD]
@@ -128,6 +129,11 @@ def test_auto_merges_on_a_link_with_high_latency_and_divides_on_one_without():
 def test_auto_stops_merging_once_the_start_up_is_negligible():
     parameters = [ParameterInfo(str(n), 1 << 20, ready_ms=0) for n in range(40)]
     assert max(map(len, planned(parameters, Link(0.4, 4e-6)))) == 6
+
+
+def test_auto_does_not_divide_a_model_too_small_to_measure():
+    parameters = [ParameterInfo(str(n), 1000, ready_ms=n) for n in range(3)]
+    assert len(planned(parameters, Link(0.01, 1e-3))) == 1
 
 
 def test_a_plan_is_a_table():
