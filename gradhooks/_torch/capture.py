@@ -11,7 +11,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def recorder() -> str | None:
     """The name of the tool that is recording a graph which will later run without Python's hooks."""
-    if torch.compiler.is_exporting():
+    # Not is_exporting(), which Dynamo in torch 2.11 takes to be true under a plain torch.compile too.
+    if torch.compiler._is_exporting_flag:
         return "torch.export"
     if torch.compiler.is_dynamo_compiling():
         return None
