@@ -26,6 +26,11 @@ def never_compiled(function: F) -> F:
     return cast(F, torch._disable_dynamo(function))
 
 
+def compiles_callees_only(function: F) -> F:
+    """Like `never_compiled`, but Dynamo may still compile what `function` calls."""
+    return cast(F, torch._disable_dynamo(function, recursive=False))
+
+
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module that was given to `torch.compile`, or `module` itself."""
     return dict(module.named_children()).get("_orig_mod", module)

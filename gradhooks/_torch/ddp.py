@@ -3,23 +3,12 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def never_compiled(function: _Function) -> _Function:
-    """Keep Dynamo out of `function` and all that it calls, without importing Dynamo now."""
-    return cast(_Function, torch._disable_dynamo(function))
-
-
-def compiles_callees_only(function: _Function) -> _Function:
-    return cast(_Function, torch._disable_dynamo(function, recursive=False))
 
 
 def active_ddp() -> Any:

@@ -14,6 +14,7 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 
 from gradhooks._torch import ddp
 from gradhooks._torch.autograd import in_backward
+from gradhooks._torch.capture import compiles_callees_only, never_compiled
 from gradhooks.bucket import Bucket
 from gradhooks.config import Config, load, to_dict
 from gradhooks.errors import ConfigError, GradhooksError, HookError, UnsupportedError
@@ -112,7 +113,7 @@ class DataParallel(DDPSurface):
 
     # Training.
 
-    @ddp.compiles_callees_only
+    @compiles_callees_only
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         inputs, kwargs, scope = self._enter_forward(inputs, kwargs)
         try:
@@ -123,7 +124,7 @@ class DataParallel(DDPSurface):
         _leave(scope, None)
         return self._watch(output)
 
-    @ddp.never_compiled
+    @never_compiled
     def _enter_forward(self, inputs: Any, kwargs: Any) -> tuple[Any, Any, ExitStack]:
         if self.device_ids:
             device = torch.device(self.device_type, self.device_ids[0])
@@ -153,7 +154,7 @@ class DataParallel(DDPSurface):
         before_forward(replica, sync_buffers, may_call_peers=join is None)
         replica.armed = False
 
-    @ddp.never_compiled
+    @never_compiled
     def _watch(self, output: Any) -> Any:
         if not torch.is_grad_enabled():
             return output
@@ -322,7 +323,7 @@ def _call(module: torch.nn.Module, inputs: Any, kwargs: Any) -> Any:
     return module(*inputs, **kwargs)
 
 
-@ddp.never_compiled
+@never_compiled
 def _leave(scope: ExitStack, error: BaseException | None) -> None:
     """The end of a `with` block, kept out of Dynamo's sight."""
     if error is None:

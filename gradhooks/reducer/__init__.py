@@ -8,7 +8,8 @@ from typing import Protocol
 
 import torch.distributed as dist
 
-from gradhooks._torch.ddp import compiled_autograd_is_on, never_compiled
+from gradhooks._torch.capture import never_compiled
+from gradhooks._torch.ddp import compiled_autograd_is_on
 from gradhooks.backward_end import at_end_of_backward
 from gradhooks.config.schema import WatchdogConfig
 from gradhooks.errors import GradhooksError, UnsupportedError

@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from gradhooks import codecs, fx
 from gradhooks._torch.autograd import post_accumulate_hooks
-from gradhooks._torch.ddp import never_compiled, plain_torch
+from gradhooks._torch.capture import never_compiled
+from gradhooks._torch.ddp import plain_torch
 from gradhooks.bucket import Bucket, Slot
 from gradhooks.config import Config, to_dict
 from gradhooks.embedding_hook import EmbeddingHook
