@@ -162,6 +162,11 @@ class Bucket:
             slot.filled = True
         self.fill_seconds += thread_time() - began
 
+    def add_product(self, slot: Slot, left: torch.Tensor, right: torch.Tensor) -> None:
+        """Like `add`, for the gradient `left @ right`, which never exists apart from the bucket."""
+        slot.view.addmm_(left, right, beta=int(slot.filled), alpha=self.scale)
+        slot.filled = True
+
     def seal(self) -> None:
         """Bring in every dense gradient that has come, and zeros for the rest."""
         if self.sealed:

@@ -6,35 +6,23 @@ that produce them take each part as it appears, and pass nothing on. The graph i
 whenever a part is left alone, as under `autograd.grad` or `no_sync`, autograd does what it always does.
 """
 
-from collections.abc import Iterable, Sequence
-from functools import partial
-from typing import Any
-
 import torch
 from torch.autograd.graph import Node
 
 from gradhooks._torch import autograd
-from gradhooks.backward_end import walk
-from gradhooks.reduce_hook import Owner, ReduceHook
+from gradhooks.matrix_hook import Grads, MatrixHook, is_large_matrix, without
+from gradhooks.reduce_hook import Owner
 from gradhooks.transport.lane import Stamp
-
-_SMALLEST_BYTES = 1 << 20
-_Grads = tuple[torch.Tensor | None, ...]
 
 
 def is_large_table(module: torch.nn.Module) -> bool:
-    """Half precision is left out: adding rows one by one would round more often than autograd does."""
     if not isinstance(module, torch.nn.Embedding) or module.sparse:
         return False
     weight = autograd.module_tables(module)[0].get("weight")
-    return (
-        weight is not None
-        and weight.dtype in (torch.float32, torch.float64)
-        and weight.nbytes >= _SMALLEST_BYTES
-    )
+    return weight is not None and is_large_matrix(weight)
 
 
-class EmbeddingHook(ReduceHook):
+class EmbeddingHook(MatrixHook):
     """The reduce hook of a large table. Until its bucket is marked as split, it only observes."""
 
     __slots__ = ("dense_at", "ids", "missed", "most_rows", "row_count", "rows")
@@ -53,16 +41,16 @@ class EmbeddingHook(ReduceHook):
         self.missed = False  # a part came the ordinary way, late and dense
 
     def __call__(self, parameter: torch.Tensor) -> None:
-        if self.filled and parameter.grad is None:
+        if self.filled and self.bucket.split and parameter.grad is None:
             return  # autograd's empty sum of the parts that were taken
         dense = parameter.grad is not None
         super().__call__(parameter)
         if dense and self.owner.clock is not None:
             self.missed = True
 
-    def on_lookup(self, accumulator: Node, grads: _Grads) -> _Grads | None:
+    def on_lookup(self, accumulator: Node, grads: Grads) -> Grads | None:
         grad = grads[0]
-        if grad is None or not self._may_take(accumulator):
+        if grad is None or not self.may_take(accumulator):
             return None
         self.row_count += grad.numel() // self.parameter.shape[1]
         if not self.bucket.split or self.row_count > self.most_rows:
@@ -74,38 +62,19 @@ class EmbeddingHook(ReduceHook):
         self.rows.append(rows)
         return (None,)
 
-    def on_dense_part(self, position: int, accumulator: Node, grads: _Grads, _: _Grads) -> _Grads | None:
+    def on_dense_part(self, position: int, accumulator: Node, grads: Grads, _: Grads) -> Grads | None:
         grad = grads[position]
-        if grad is None or grad.is_sparse or not self._may_take(accumulator):
+        if grad is None or grad.is_sparse or not self.may_take(accumulator):
             return None
-        self.dense_at = self.owner.clock()  # type: ignore[misc]
         if self.bucket.split != "tied" or self.bucket.sealed:
+            self.dense_at = self.owner.clock()  # type: ignore[misc]
             return None
         self.bucket.fill(self.batch)  # whatever earlier passes left in .grad
         self.bucket.add(self, grad)
-        super().__call__(self.parameter)
-        return (*grads[:position], None, *grads[position + 1 :])
+        self.took_dense_part()
+        return without(grads, position)
 
-    def _may_take(self, accumulator: Node) -> bool:
-        """Only if the part is bound for `.grad`, needs no history, and no user's hook expects the whole."""
-        return (
-            not torch.is_grad_enabled()
-            and not autograd.has_grad_hooks(self.parameter)
-            and list(autograd.post_accumulate_hooks(self.parameter).values()) == [self]
-            and autograd.will_accumulate(accumulator)
-            and (self.owner.clock is not None or self.owner.begin())
-            and not self.owner.stale
-        )
-
-
-def tap(hooks: Sequence[EmbeddingHook], roots: Iterable[Node]) -> None:
-    """Hook the nodes of one forward's graph that feed these tables."""
-    tables = {autograd.accumulator(hook.parameter): hook for hook in hooks if hook.parameter.requires_grad}
-    node: Any
-    for node in walk(roots):
-        for position, (child, _) in enumerate(node.next_functions):
-            if child in tables:
-                if autograd.is_plain_lookup(node):
-                    node.register_prehook(partial(tables[child].on_lookup, child))
-                else:
-                    node.register_hook(partial(tables[child].on_dense_part, position, child))
+    def took_dense_part(self) -> None:
+        self.dense_at = self.owner.clock()  # type: ignore[misc]
+        if self.bucket.split:
+            super().__call__(self.parameter)

@@ -11,9 +11,9 @@ import torch
 from gradhooks._torch.autograd import current_node
 from gradhooks._torch.ddp import map_tensors, plain_torch
 from gradhooks.backward_end import accumulates_below
-from gradhooks.embedding_hook import tap
 from gradhooks.reducer.broadcast import broadcast, signature
 from gradhooks.reducer.replica import Replica
+from gradhooks.taps import tap
 
 
 def before_forward(replica: Replica, sync_buffers: bool, may_call_peers: bool) -> None:
@@ -58,11 +58,11 @@ def after_forward(replica: Replica, output: Any, training: bool) -> Any:
     roots = {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}
     for root in roots:
         root.register_prehook(partial(_output_reached, weakref.ref(replica)))
-    tables = replica.gradients.tables
-    if tables and not replica.stale:
+    gradients = replica.gradients
+    if (gradients.matrices or gradients.tables) and not replica.stale:
         observing = replica.planner.age == 0 or replica.planner.profiling
-        if tapped := [table for table in tables if observing or table.bucket.split]:
-            tap(tapped, roots)
+        matrices = [matrix for matrix in gradients.matrices if observing or matrix.multiplied]
+        tap(matrices, [table for table in gradients.tables if observing or table.bucket.split], roots)
     return output
 
 

@@ -9,6 +9,7 @@ import torch
 from gradhooks._torch.autograd import accumulator, post_accumulate_hooks, will_accumulate
 from gradhooks.bucket import Bucket, Slot
 from gradhooks.embedding_hook import EmbeddingHook
+from gradhooks.matrix_hook import MatrixHook
 from gradhooks.reduce_hook import NEVER, ReduceHook
 from gradhooks.reducer.remainders import Form, Remainders, form_of
 
@@ -19,6 +20,8 @@ class Gradients:
     def __init__(self, hooks: Sequence[ReduceHook]) -> None:
         self.hooks = list(hooks)  # in the module's order, which numbers them in reports
         self.tables = [hook for hook in hooks if isinstance(hook, EmbeddingHook)]
+        # Products are tapped on CPU only. On CUDA a tap would spend host time to save a cheap device copy.
+        self.matrices = [hook for hook in hooks if isinstance(hook, MatrixHook) and hook.parameter.is_cpu]
         self.buckets: list[Bucket] = []
         self.queue: list[Bucket] = []  # those that travel
         self._numbers: dict[Slot, int] = {hook: number for number, hook in enumerate(hooks)}
@@ -46,7 +49,8 @@ class Gradients:
             hook.handle.remove()
         for bucket in self.buckets:
             bucket.release()
-        self.hooks, self.tables, self._queued, self._numbers, self._unused = [], [], [], {}, set()
+        self.hooks, self.tables, self.matrices, self._queued = [], [], [], []
+        self._numbers, self._unused = {}, set()
 
     def hold_back(self) -> None:
         """Let no hook fill a bucket during this pass."""

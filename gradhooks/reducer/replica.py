@@ -16,6 +16,7 @@ from gradhooks.bucket import Bucket, Slot
 from gradhooks.config import Config, to_dict
 from gradhooks.embedding_hook import EmbeddingHook
 from gradhooks.errors import UnsupportedError
+from gradhooks.matrix_hook import MatrixHook, is_large_matrix
 from gradhooks.plan import Plan
 from gradhooks.reduce_hook import ReduceHook, find_reduce_hook, run_last
 from gradhooks.reducer.agreement import agree
@@ -237,7 +238,7 @@ class Replica:
             earlier.owner.cede(parameter)
         if id(parameter) in self.inventory.large_tables - self.inventory.sparse:
             return EmbeddingHook(name, parameter, self, self.session.world)
-        return ReduceHook(name, parameter, self)
+        return (MatrixHook if is_large_matrix(parameter) else ReduceHook)(name, parameter, self)
 
     def _adopt(self, plan: Plan, reason: str) -> None:
         hooks = {hook.name: hook for hook in self.gradients.hooks}
