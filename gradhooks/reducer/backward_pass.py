@@ -50,7 +50,7 @@ class BackwardPass:
             replica, bucket = self._queue[self._launched]
             if replica not in self._turns or replica.stale or (only_full and bucket.pending):
                 return
-            self._launch(replica, bucket)
+            self._launch(replica, bucket, in_backward=only_full)
 
     def finish(self) -> None:
         """Collective. On return each `.grad` is the mean, or every rank has raised."""
@@ -166,9 +166,9 @@ class BackwardPass:
         for number in set(reports[0]["gone"]).intersection(*(report["gone"] for report in reports)):
             del self._replicas[number]
 
-    def _launch(self, replica: Replica, bucket: Bucket) -> None:
+    def _launch(self, replica: Replica, bucket: Bucket, in_backward: bool = False) -> None:
         with trace("gradhooks.launch", bucket.index):
-            replica.send(bucket)
+            replica.send(bucket, in_backward)
         self._launched += 1
 
     def _in_order(self) -> list[Turn]:

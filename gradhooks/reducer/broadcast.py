@@ -53,7 +53,7 @@ def _send(session: Session, chunk: list[torch.Tensor], root: int) -> _Parcel:
         flat = torch.empty(
             sum(tensor.numel() for tensor in chunk), dtype=chunk[0].dtype, device=chunk[0].device
         )
-    session.routes.collective(flat.device).submit(
+    session.routes.for_broadcast(flat.device, flat.nbytes).submit(
         partial(_broadcast, flat, root), f"rank {root}'s weights or buffers"
     )
     return _Parcel(chunk, flat)

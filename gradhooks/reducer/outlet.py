@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 
 import torch
 
@@ -39,15 +40,18 @@ class Outlet:
 
         return clock
 
-    def send(self, bucket: Bucket, is_last: bool) -> None:
+    def send(self, bucket: Bucket, is_last: bool, in_backward: bool) -> None:
         bucket.seal()
         if (hook := self.comm_hook) is None:
-            bucket.transfer = bucket.route.submit(partial(self._reduce, bucket), bucket.label, bucket.track)
+            job = partial(self._reduce, bucket, monotonic() if in_backward and not is_last else None)
+            bucket.transfer = bucket.route.submit(job, bucket.label, bucket.track)
         else:
             bucket.transfer = bucket.route.submit(lambda _: hook.reduce(bucket, is_last), bucket.label)
 
-    def _reduce(self, bucket: Bucket, transport: Transport) -> None:
+    def _reduce(self, bucket: Bucket, busy_since: float | None, transport: Transport) -> None:
+        transport.busy_since = busy_since
         if self.codec is None:
             transport.all_reduce(bucket.payload.buffer)
         else:
             self.codec.reduce(bucket.payload, transport)
+        transport.busy_since = None

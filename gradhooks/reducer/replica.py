@@ -286,8 +286,8 @@ class Replica:
         self.agree()
         return True
 
-    def send(self, bucket: Bucket) -> None:
-        self.outlet.send(bucket, is_last=bucket is self.gradients.queue[-1])
+    def send(self, bucket: Bucket, in_backward: bool = False) -> None:
+        self.outlet.send(bucket, bucket is self.gradients.queue[-1], in_backward)
 
     def read_timeline(self) -> None:
         wrapper = self._wrapper()

@@ -6,6 +6,7 @@ Nothing is ever sent on the user's group, where it could pair with one of the us
 import multiprocessing.util
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from gradhooks._torch import distributed as backends
 from gradhooks.config.schema import WatchdogConfig
 from gradhooks.errors import GradhooksError
 from gradhooks.session.control import Control
+from gradhooks.session.dialer import Dialer
 from gradhooks.session.interface import control_interface
 from gradhooks.session.routes import Routes
 from gradhooks.transport.lane import Job, Route
@@ -44,13 +46,17 @@ class Session:
         self.control = Control(self._connect("control", gloo), self.watchdog)
         cards = self.control.meet("connecting", [host_id(), machine_id(), os.urandom(8).hex()])
         self.run_id: str = cards[0][2]
+        hosts = [host for host, _, _ in cards]
+        self._stopped = threading.Event()
+        dialer = Dialer(self.control, self._stopped, interface, one_host=len(set(hosts)) == 1)
+        if mesh := dialer.mesh([range(self.world)]):
+            self.control.move_to(mesh)
         self.clock_offset = 0.0
         if len({machine for _, machine, _ in cards}) > 1:
             offset = self._measure_clock_offset()
             self.clock_offset = 0.0 if cards[0][1] == machine_id() else offset
         nccl_ranks = dist.get_process_group_ranks(group) if "nccl" in kinds else None
-        hosts = [host for host, _, _ in cards]
-        self.routes = Routes(self._connect, self.control, self.watchdog, hosts, nccl_ranks)
+        self.routes = Routes(self._connect, dialer, self.control, self.watchdog, hosts, nccl_ranks)
         close = weakref.finalize(group, self._close)
         multiprocessing.util.Finalize(None, close, exitpriority=1)  # a forked child skips atexit
 
@@ -99,7 +105,7 @@ class Session:
             self.watchdog.fault or self.control.busy or any(lane.oldest() for lane in self.watchdog.lanes)
         )
         self.watchdog.close(None if isinstance(error, SystemExit) else error)
-        self.routes.stopped.set()
+        self._stopped.set()
         for lane in self.watchdog.lanes:
             lane.close()
         for backend in self._backends:

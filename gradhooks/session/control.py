@@ -1,23 +1,19 @@
 """Control rounds: how ranks learn what the others are doing.
 
-Every round has the same shape, so ranks that are at different points find out instead of hanging. In the
-usual case all say the same thing, and one all-reduce of a hash proves it. If not, the messages are gathered.
+Every round has the same shape, so ranks that are at different points find out instead of hanging.
 """
 
-import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
-import torch.distributed as dist
-
 from gradhooks import errors
 from gradhooks._torch import distributed as backends
 from gradhooks.errors import GradhooksError, MismatchError, name_ranks
-from gradhooks.transport.collective import finished
+from gradhooks.session.exchange import Exchange, GlooExchange, MeshExchange
+from gradhooks.transport.mesh import Mesh
 from gradhooks.watchdog import Watchdog
 from gradhooks.watchdog.diagnosis import Fault
 
@@ -32,17 +28,21 @@ class Round:
     topic: str
     body: Any
     encoded: bytes
-    header: torch.Tensor
-    work: backends.Work
+    exchange: Exchange
 
 
 class Control:
     def __init__(self, backend: backends.Backend, watchdog: Watchdog) -> None:
         self.rank, self.world = backend.rank(), backend.size()
-        self._backend, self._watchdog = backend, watchdog
+        self._start: Callable[[bytes], Exchange] = partial(GlooExchange, backend)
+        self._watchdog = watchdog
         self._open_offer: tuple[Round, Callable[[], None]] | None = None
         self._given_up_at: int | None = None
         self.busy = False  # a round was entered and not seen to its end
+
+    def move_to(self, mesh: Mesh) -> None:
+        """Hold all further rounds on this mesh. Every rank calls it at the same point."""
+        self._start = partial(MeshExchange, mesh)
 
     def meet(self, topic: str, body: Any) -> list[Any]:
         """Every rank's `body`, which must survive JSON unchanged. `topic` says in words what is going on."""
@@ -84,7 +84,7 @@ class Control:
         if self._open_offer is None:
             return True
         entered, action = self._open_offer
-        if not self._watchdog.wait(partial(finished, entered.work), "the peers' forward", optional):
+        if not self._watchdog.wait(entered.exchange.done, "the peers' forward", optional):
             self._given_up_at = self._watchdog.issued()  # they stay blocked until this rank's next collective
             return False
         self._open_offer = self._given_up_at = None
@@ -100,27 +100,15 @@ class Control:
             )
             self._watchdog.raise_fault()
         encoded = json.dumps([topic, body], separators=(",", ":")).encode()
-        digest = int.from_bytes(hashlib.blake2b(encoded, digest_size=7).digest())
-        header = torch.tensor([digest, -digest, len(encoded)], device="cpu")
         self.busy = True
         self._watchdog.rounds += 1
-        return Round(
-            topic, body, encoded, header, backends.all_reduce(self._backend, header, True, dist.ReduceOp.MAX)
-        )
+        return Round(topic, body, encoded, self._start(encoded))
 
     def _finish(self, entered: Round) -> list[Any]:
-        self._watchdog.wait(partial(finished, entered.work), entered.topic)
-        highest, minus_lowest, length = entered.header.tolist()
-        if highest == -minus_lowest:
-            self.busy = False
-            return [[entered.topic, entered.body]] * self.world
-        mine = torch.frombuffer(bytearray(entered.encoded.ljust(length)), dtype=torch.uint8)
-        gathered = mine.new_empty(self.world * length)
-        self._watchdog.wait(
-            partial(finished, backends.all_gather(self._backend, gathered, mine, True)), entered.topic
-        )
+        self._watchdog.wait(entered.exchange.done, entered.topic)
         self.busy = False
-        return [json.loads(row.tobytes()) for row in gathered.view(self.world, length).numpy()]
+        mine = [entered.topic, entered.body]
+        return [mine if each == entered.encoded else json.loads(each) for each in entered.exchange.messages]
 
     def _refuse(self, topics: list[str]) -> None:
         places = {topic: [rank for rank, theirs in enumerate(topics) if theirs == topic] for topic in topics}

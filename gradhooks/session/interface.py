@@ -1,8 +1,4 @@
-"""Pick a network interface for the control connection of a job that has only ever used NCCL.
-
-Gloo binds to whatever the host's name resolves to. Many systems resolve that to loopback, which NCCL never
-notices and peers on other hosts cannot reach.
-"""
+"""The network interface and address at which peers on other hosts can reach this rank."""
 
 import os
 import socket
@@ -11,7 +7,11 @@ from pathlib import Path
 
 
 def control_interface() -> str | None:
-    """None leaves the choice to Gloo."""
+    """The interface for the control connection of a job that has only used NCCL. None leaves it to Gloo.
+
+    Gloo binds to whatever the host's name resolves to. Many systems resolve that to loopback, which NCCL
+    never notices and peers on other hosts cannot reach.
+    """
     if os.environ.get("GLOO_SOCKET_IFNAME"):
         return None
     if (chosen := os.environ.get("NCCL_SOCKET_IFNAME", "")) and not chosen.startswith("^"):
@@ -24,6 +24,21 @@ def control_interface() -> str | None:
                 return min(matches, key=len)
     several_hosts = os.environ.get("LOCAL_WORLD_SIZE") != os.environ.get("WORLD_SIZE")
     return _default_route() if several_hosts and _name_is_loopback() else None
+
+
+def own_address(interface: str) -> tuple[socket.AddressFamily, str]:
+    """The address that Gloo takes: the interface's, or else what the host's name resolves to."""
+    if interface:
+        import psutil
+
+        found = [(each.family, each.address) for each in psutil.net_if_addrs().get(interface, ())]
+    else:
+        resolved = socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)
+        found = [(family, str(address[0])) for family, *_, address in resolved]
+    for family, address in found:
+        if family in (socket.AF_INET, socket.AF_INET6) and not address.startswith("fe80:"):
+            return family, address
+    raise OSError(f"{interface or socket.gethostname()} has no address that other hosts can reach")
 
 
 def _name_is_loopback() -> bool:

@@ -1,7 +1,7 @@
 """Choose and connect what carries each device's gradients. Every call here is collective."""
 
-import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,39 +11,39 @@ import torch.distributed as dist
 from gradhooks._torch import distributed as backends
 from gradhooks.errors import ConfigError, UnsupportedError
 from gradhooks.session.control import Control
+from gradhooks.session.dialer import Dialer
 from gradhooks.transport import arena
 from gradhooks.transport.base import Transport
 from gradhooks.transport.collective import Collective
 from gradhooks.transport.lane import Route
 from gradhooks.transport.shared_memory import Host, SharedMemory
 from gradhooks.transport.stream_lane import StreamLane
+from gradhooks.transport.tcp import Tcp
 from gradhooks.transport.thread_lane import ThreadLane
 from gradhooks.watchdog import Watchdog, report
 
-_TRACKS = 2  # while one Gloo transfer waits for a reply or a core, the other keeps the link busy
+_TRACKS = 2  # while one transfer waits for a reply or a core, the other keeps the link busy
+_SMALL_BROADCAST_BYTES = 256 << 10
 
 
 class Routes:
     def __init__(
         self,
         connect: Callable[[str, Callable[[dist.Store], Any]], backends.Backend],
+        dialer: Dialer,
         control: Control,
         watchdog: Watchdog,
         hosts: Sequence[str],
         nccl_ranks: list[int] | None,
     ) -> None:
-        self.stopped = threading.Event()
-        self._connect, self._control, self._watchdog, self._nccl_ranks = (
-            connect,
-            control,
-            watchdog,
-            nccl_ranks,
-        )
+        self._connect, self._dialer, self._stopped = connect, dialer, dialer.stopped
+        self._control, self._watchdog, self._nccl_ranks = control, watchdog, nccl_ranks
         self._hosts = [
             [rank for rank, its in enumerate(hosts) if its == host] for host in dict.fromkeys(hosts)
         ]
         self._neighbours = next(ranks for ranks in self._hosts if control.rank in ranks)
         self._collective: dict[torch.device, Route] = {}
+        self._direct: Route | None = None
         self._shared: SharedMemory | str | None = None  # a string says why there is none
 
     def choose(self, device: torch.device, choice: str, nbytes: int) -> Route:
@@ -53,6 +53,7 @@ class Routes:
             raise ConfigError(f'transport = "shared_memory" is for CPU models, and this one is on {device}')
         if choice == "collective" or device.type != "cpu" or self._control.world == 1:
             return route
+        route = self._direct = self._direct or self._connect_directly(route)
         if len(self._hosts) == self._control.world:
             if choice == "shared_memory":
                 raise ConfigError('transport = "shared_memory" needs ranks that share a host, and no two do')
@@ -62,10 +63,17 @@ class Routes:
         problem = self._shared if isinstance(self._shared, str) else self._lack_of_room(nbytes)
         if problem:
             if self._control.rank == 0:
-                report("warning", f"gradients go through Gloo, which is slower than shared memory: {problem}")
+                report(
+                    "warning", f"gradients go through sockets, which is slower than shared memory: {problem}"
+                )
             return route
         assert isinstance(self._shared, SharedMemory)
         return Route(route.lane, [self._shared])
+
+    def for_broadcast(self, device: torch.device, nbytes: int) -> Route:
+        """A root that sends to each peer itself is quickest for few bytes, and a tree for many."""
+        direct = self._direct if device.type == "cpu" and nbytes <= _SMALL_BROADCAST_BYTES else None
+        return direct or self.collective(device)
 
     def collective(self, device: torch.device) -> Route:
         if device not in self._collective:
@@ -84,18 +92,28 @@ class Routes:
         if self._nccl_ranks is None:
             return Route(StreamLane(device), [self._gloo(name, everyone)], may_overlap=False)
         make = partial(backends.nccl_backend, rank=self._control.rank, global_ranks=self._nccl_ranks)
-        route = Route(StreamLane(device), [Collective("nccl", self._connect(name, make), self.stopped)])
+        route = Route(StreamLane(device), [Collective("nccl", self._connect(name, make), self._stopped)])
         self._watchdog.blocking(lambda: route.submit(partial(_warm_up, device), "NCCL"), "NCCL to connect")
         return route
 
     def _gloo(self, name: str, ranks: Sequence[int]) -> Collective:
         make = partial(backends.gloo_backend, rank=ranks.index(self._control.rank), world=len(ranks))
-        return Collective("gloo", self._connect(name, make), self.stopped)
+        return Collective("gloo", self._connect(name, make), self._stopped)
+
+    def _connect_directly(self, gloo: Route) -> Route:
+        """The same lane over TCP connections of our own, or `gloo` if there can be none."""
+        meshes = [self._dialer.mesh([range(self._control.world)]) for _ in range(_TRACKS)]
+        if not all(meshes):
+            return gloo
+        memory = None
+        with suppress(OSError):
+            memory = arena.Arena(shared=False)
+        return Route(gloo.lane, [Tcp(mesh, memory) for mesh in meshes if mesh])
 
     def _share_memory(self, everyone: Transport) -> SharedMemory | str:
         host: Host | None = None
         try:
-            host = Host(self._control.rank, self._neighbours, self.stopped)
+            host = Host(self._control.rank, self._neighbours, self._stopped)
             card = host.card()
         except (OSError, AttributeError) as error:  # AttributeError: not Linux
             card = {"problem": str(error)}
@@ -114,9 +132,12 @@ class Routes:
         if len(self._hosts) == 1:
             return SharedMemory(host, slices, everyone, everyone, None)
         within = self._gloo(f"within-{self._neighbours[0]}", self._neighbours)
-        across = None
-        if host.index < slices:
-            across = self._gloo(f"across-{host.index}", [ranks[host.index] for ranks in self._hosts])
+        owners = [[ranks[index] for ranks in self._hosts] for index in range(slices)]
+        across: Transport | None = None
+        if mesh := self._dialer.mesh(owners):
+            across = Tcp(mesh, host.arena)
+        elif host.index < slices:
+            across = self._gloo(f"across-{host.index}", owners[host.index])
         return SharedMemory(host, slices, everyone, within, across)
 
     def _lack_of_room(self, nbytes: int) -> str | None:

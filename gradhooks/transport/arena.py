@@ -30,17 +30,20 @@ def map_peer(pid: int, descriptor: int) -> torch.Tensor:
 
 
 class Arena:
-    def __init__(self) -> None:
-        self.descriptor = os.open(DIRECTORY, os.O_TMPFILE | os.O_RDWR | os.O_EXCL, 0o600)
+    def __init__(self, shared: bool = True) -> None:
+        """One that is not `shared` lies outside /dev/shm, and is only there for `sendfile` to read."""
+        if shared:
+            self.descriptor = os.open(DIRECTORY, os.O_TMPFILE | os.O_RDWR | os.O_EXCL, 0o600)
+        else:
+            self.descriptor = os.memfd_create("gradhooks")
         weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, _SPAN)
         self._map = mmap.mmap(self.descriptor, _SPAN)
         self._base = np.frombuffer(self._map, np.uint8, 1).ctypes.data
         self._lock = threading.Lock()
         self._gaps = [(0, _SPAN)]  # start and end of each unused stretch, in order
-        self._released: list[
-            tuple[int, int]
-        ] = []  # freed but still backed by memory; filled without the lock
+        # Freed, but still backed by memory. It is filled without the lock.
+        self._released: list[tuple[int, int]] = []
 
     def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor | None:
         """A shared tensor, or None if /dev/shm has no room. Its memory returns when its last alias dies."""

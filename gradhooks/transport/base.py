@@ -5,6 +5,11 @@ from abc import ABC, abstractmethod
 import torch
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Moving data needs no dtype, and no backend knows them all."""
+    return tensor.view(-1).view(torch.uint8)
+
+
 class Transport(ABC):
     """Collectives among the ranks of one job, on contiguous tensors.
 
@@ -15,6 +20,8 @@ class Transport(ABC):
     name: str
     rank: int
     world: int
+    busy_since: float | None = None
+    """A hint about the running job: when this rank launched it, if it has more of backward to compute."""
 
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """A flat tensor in the memory that this transport reduces fastest."""

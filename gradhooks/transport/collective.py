@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch
 
 from gradhooks._torch import distributed as backends
-from gradhooks.transport.base import Transport
+from gradhooks.transport.base import Transport, as_bytes
 
 POLL_SECONDS = 0.1
 
@@ -29,11 +29,6 @@ def finished(work: backends.Work, seconds: float) -> bool:
     return True
 
 
-def _raw(tensor: torch.Tensor) -> torch.Tensor:
-    """Moving data needs no dtype, and no backend knows them all."""
-    return tensor.view(-1).view(torch.uint8)
-
-
 class Collective(Transport):
     """Gloo, whose calls are awaited by the calling thread, or NCCL, whose calls join the current stream."""
 
@@ -48,15 +43,19 @@ class Collective(Transport):
 
     def all_gather(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
         if tensor.numel():
-            self._await(backends.all_gather(self._backend, _raw(out), _raw(tensor), self._asynchronous))
+            self._await(
+                backends.all_gather(self._backend, as_bytes(out), as_bytes(tensor), self._asynchronous)
+            )
 
     def all_to_all(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
         if tensor.numel():
-            self._await(backends.all_to_all(self._backend, _raw(out), _raw(tensor), self._asynchronous))
+            self._await(
+                backends.all_to_all(self._backend, as_bytes(out), as_bytes(tensor), self._asynchronous)
+            )
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         if tensor.numel():
-            self._await(backends.broadcast(self._backend, _raw(tensor), root, self._asynchronous))
+            self._await(backends.broadcast(self._backend, as_bytes(tensor), root, self._asynchronous))
 
     def _await(self, work: backends.Work) -> None:
         while self._asynchronous and not finished(work, POLL_SECONDS):

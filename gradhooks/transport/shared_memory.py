@@ -1,9 +1,12 @@
-"""All-reduce through shared memory among the ranks of a host, and through Gloo between hosts.
+"""All-reduce through shared memory among the ranks of a host, and over the network between hosts.
 
-Each rank owns one slice of the tensor. It adds its neighbours' copies of that slice to its own, sums the
-slice with the other hosts if there are any, and writes the result back into each neighbour's tensor. Pipes
-carry the two signals, "my tensor is here" and "my slice is done". They also order the memory accesses, let
-a waiting rank sleep, and close when a rank dies.
+Each rank takes one slice of the tensor. It sums the host's copies of that slice, sums that with the other
+hosts if there are any, and writes the result into every copy. Pipes carry the two signals, "my tensor is
+here" and "my slice is done". They also order the memory accesses, let a waiting rank sleep, and close when a
+rank dies.
+
+Where the ranks' own threads fill the cores, a sum delays backward. The step waits for the rank that is
+furthest behind, so on one host that rank takes no slice while it still has gradients to compute.
 """
 
 import logging
@@ -14,7 +17,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,8 +25,14 @@ from gradhooks.transport.arena import DIRECTORY, Arena, map_peer
 from gradhooks.transport.base import Transport
 from gradhooks.transport.collective import POLL_SECONDS, ConnectionLost
 
-_SIGNAL = struct.Struct("q")
+_SIGNAL = struct.Struct("qd")
 _PRIVATE = -1  # in place of an offset: this rank's tensor is not in its arena
+_PIECE_BYTES = 2 << 20  # a sum of this size is still in cache when it is copied
+
+
+class Signal(NamedTuple):
+    offset: int = 0
+    busy_since: float = 0.0
 
 
 @dataclass
@@ -76,22 +85,38 @@ class Host:
             self._descriptors.remove(inlet)
             os.close(inlet)
 
-    def exchange(self, value: int) -> list[int]:
-        """Tell each neighbour `value`, and wait for each one's."""
+    def exchange(self, mine: Signal) -> list[Signal]:
+        """Send each neighbour a signal. Returns the host's signals in rank order, with ours among them."""
         try:
             for neighbour in self.neighbours:
-                os.write(neighbour.outbound, _SIGNAL.pack(value))
-            return [self._read(neighbour.inbound) for neighbour in self.neighbours]
+                os.write(neighbour.outbound, _SIGNAL.pack(*mine))
+            signals = [self._read(neighbour.inbound) for neighbour in self.neighbours]
         except (OSError, struct.error) as error:
             raise ConnectionLost("a rank on this host closed its connection") from error
+        signals.insert(self.index, mine)
+        return signals
 
-    def _read(self, descriptor: int) -> int:
+    def copies(self, mine: torch.Tensor, signals: Sequence[Signal]) -> list[torch.Tensor]:
+        """Each rank's tensor, in rank order."""
+        theirs = [signal.offset for index, signal in enumerate(signals) if index != self.index]
+        copies = [
+            neighbour.memory[offset : offset + mine.nbytes].view(mine.dtype)
+            for neighbour, offset in zip(self.neighbours, theirs, strict=True)
+        ]
+        copies.insert(self.index, mine)
+        return copies
+
+    def is_crowded(self) -> bool:
+        """Whether the ranks' compute threads leave no core free."""
+        return (len(self.neighbours) + 1) * torch.get_num_threads() >= len(os.sched_getaffinity(0))
+
+    def _read(self, descriptor: int) -> Signal:
         poll = select.poll()
         poll.register(descriptor, select.POLLIN)
         while not poll.poll(POLL_SECONDS * 1e3):
             if self._stopped.is_set():
                 raise ConnectionLost("the job is shutting down")
-        return int(_SIGNAL.unpack(os.read(descriptor, _SIGNAL.size))[0])
+        return Signal(*_SIGNAL.unpack(os.read(descriptor, _SIGNAL.size)))
 
 
 def _close_all(descriptors: set[int]) -> None:
@@ -107,7 +132,7 @@ class SharedMemory(Transport):
     ) -> None:
         self.rank, self.world = everyone.rank, everyone.world
         self._one_host = within.world == everyone.world
-        self.name = "shared_memory" if self._one_host else "shared_memory+gloo"
+        self.name = "shared_memory" if self._one_host else f"shared_memory+{(across or everyone).name}"
         self._host, self._slices = host, slices
         self._everyone, self._within, self._across = everyone, within, across
         self._warned = False
@@ -124,12 +149,13 @@ class SharedMemory(Transport):
             staging = self._shared(flat.numel(), flat.dtype)
             shared = flat if staging is None else staging.copy_(flat)
         offset = self._host.arena.offset(shared)
-        offsets = self._host.exchange(_PRIVATE if offset is None else offset)
-        if offset is None or _PRIVATE in offsets:
-            self._sum_through_gloo(shared)
+        busy_since = (self._one_host and self._host.is_crowded() and self.busy_since) or 0.0
+        signals = self._host.exchange(Signal(_PRIVATE if offset is None else offset, busy_since))
+        if any(signal.offset == _PRIVATE for signal in signals):
+            self._sum_through_sockets(shared)
         else:
-            self._sum_my_slice(shared, offsets)
-            self._host.exchange(0)
+            self._sum_my_slice(shared, signals)
+            self._host.exchange(Signal())
         if shared is not flat:
             flat.copy_(shared)
 
@@ -142,28 +168,37 @@ class SharedMemory(Transport):
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
         self._everyone.broadcast(tensor, root)
 
-    def _my_slice(self, numel: int) -> tuple[int, int]:
-        """Hosts may have unequal numbers of ranks. Those past the smallest host's count own nothing."""
-        index = self._host.index
-        return min(numel, numel * index // self._slices), min(numel, numel * (index + 1) // self._slices)
+    def _my_slice(self, numel: int, excused: int | None = None) -> tuple[int, int]:
+        """Hosts may have unequal numbers of ranks. Those past the smallest host's count take nothing."""
+        workers = [index for index in range(self._slices) if index != excused]
+        if self._host.index not in workers:
+            return 0, 0
+        place = workers.index(self._host.index)
+        return numel * place // len(workers), numel * (place + 1) // len(workers)
 
-    def _sum_my_slice(self, flat: torch.Tensor, offsets: Sequence[int]) -> None:
-        start, end = self._my_slice(flat.numel())
+    def _sum_my_slice(self, flat: torch.Tensor, signals: Sequence[Signal]) -> None:
+        """Always in rank order, so that the bits do not depend on who sums."""
+        times = [signal.busy_since for signal in signals]
+        start, end = self._my_slice(len(flat), times.index(max(times)) if any(times) else None)
         if start == end:
             return
-        mine, width = flat[start:end], flat.element_size()
-        theirs = [
-            neighbour.memory[offset + start * width : offset + end * width].view(flat.dtype)
-            for neighbour, offset in zip(self._host.neighbours, offsets, strict=True)
-        ]
-        for part in theirs:
-            mine.add_(part)
+        copies = [copy[start:end] for copy in self._host.copies(flat, signals)]
         if self._across is not None:
-            self._across.all_reduce(mine)
-        for part in theirs:
-            part.copy_(mine)
+            total = copies.pop(self._host.index)  # in this rank's arena, from where it can be sent
+            for part in copies:
+                total.add_(part)
+            self._across.all_reduce(total)
+            for part in copies:
+                part.copy_(total)
+            return
+        pieces = [copy.split(_PIECE_BYTES // flat.element_size()) for copy in copies]
+        for total, *parts in zip(*pieces, strict=True):
+            for part in parts:
+                total.add_(part)
+            for part in parts:
+                part.copy_(total)
 
-    def _sum_through_gloo(self, flat: torch.Tensor) -> None:
+    def _sum_through_sockets(self, flat: torch.Tensor) -> None:
         """The same steps when /dev/shm is full. Other hosts see no difference, so they need not agree."""
         self._within.all_reduce(flat)
         if self._one_host:
@@ -180,6 +215,6 @@ class SharedMemory(Transport):
         if tensor is None and not self._warned:
             self._warned = True
             logging.getLogger("gradhooks").warning(
-                "gradhooks: %s is full, so some gradients go through Gloo, which is slower.", DIRECTORY
+                "gradhooks: %s is full, so some gradients go through sockets, which is slower.", DIRECTORY
             )
         return tensor

@@ -32,7 +32,7 @@ def _train(rank, world, hosts=None, config=SMALL_BUCKETS, full_on=None):
 
 @pytest.mark.parametrize(
     ("hosts", "expected"),
-    [("aa", "shared_memory"), ("ab", "gloo"), ("aabb", "shared_memory+gloo"), ("aba", "shared_memory+gloo")],
+    [("aa", "shared_memory"), ("ab", "tcp"), ("aabb", "shared_memory+tcp"), ("aba", "shared_memory+tcp")],
 )
 def test_auto_shares_memory_within_each_host(hosts, expected):
     with Ranks(len(hosts)) as ranks:
@@ -68,7 +68,7 @@ def test_a_small_dev_shm_falls_back_with_a_warning(tmp_path):
             outcomes = ranks.outcomes(_mount, str(tmp_path))
     finally:
         subprocess.run(["umount", "-l", tmp_path], check=True)
-    assert [outcome.value for outcome in outcomes] == ["gloo", "gloo"]
+    assert [outcome.value for outcome in outcomes] == ["tcp", "tcp"]
     assert "--shm-size" in outcomes[0].output
 
 
