@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from operator import add, attrgetter
 from time import thread_time
 from typing import Any
 
@@ -17,6 +18,10 @@ from gradhooks.transport.lane import Route, Stamp, Transfer
 # it arrives. Small ones wait for each other, since a call costs more than their copy.
 _LARGE_BYTES = 64 << 10
 _BATCH_BYTES, _BATCH_SLOTS = 256 << 10, 64
+
+# Loops over every parameter use `map` with these, which keeps them out of the interpreter.
+gradient_of = attrgetter("grad")
+_is_sparse, _has_history = attrgetter("is_sparse"), attrgetter("requires_grad")
 
 
 def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
@@ -35,6 +40,14 @@ def gradient_strides(parameter: torch.Tensor) -> tuple[int, ...]:
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
+
+
+def _are_plain(grads: list[torch.Tensor | None]) -> bool:
+    """Whether all are there, dense, and without history."""
+    try:
+        return not any(map(_is_sparse, grads)) and not any(map(_has_history, grads))
+    except AttributeError:
+        return False
 
 
 class Slot:
@@ -64,12 +77,13 @@ class Slot:
 class Batch:
     """Neighbouring slots that are filled together: one large gradient, or several small ones."""
 
-    __slots__ = ("done", "pending", "region", "slots", "views")
+    __slots__ = ("done", "parameters", "pending", "region", "slots", "views")
     region: torch.Tensor
     views: list[torch.Tensor]
 
     def __init__(self, slots: list[Slot]) -> None:
         self.slots, self.pending, self.done = slots, len(slots), False
+        self.parameters = [slot.parameter for slot in slots]
         for slot in slots:
             slot.batch = self
 
@@ -186,16 +200,16 @@ class Bucket:
         self._addresses, self._views, self.sealed = [0], [], True  # the next claim allocates afresh
 
     def _fill_together(self, batch: Batch) -> None:
-        grads: list[Any] = [slot.parameter.grad for slot in batch.slots]
+        grads: list[Any] = list(map(gradient_of, batch.parameters))
         self.route.lane.before_fill(grads)
-        for index, slot in enumerate(batch.slots):
-            grad = grads[index]
-            if grad is None or grad.is_sparse:
-                grads[index] = self._leave_empty(slot)
-            elif grad.requires_grad:
-                grads[index] = slot.remove_gradient()
-            else:
-                slot.parameter.grad = None
+        if _are_plain(grads):
+            for parameter in batch.parameters:
+                parameter.grad = None
+        else:
+            grads = [
+                self._leave_empty(slot) if grad is None or grad.is_sparse else slot.remove_gradient()
+                for slot, grad in zip(batch.slots, grads, strict=True)
+            ]
         foreach_copy(batch.views, grads)
         if self.scale != 1:
             batch.region.mul_(self.scale)
@@ -227,7 +241,7 @@ class Bucket:
 
     def _count_holders(self) -> list[int]:
         """For each view, its references from Python and from C++."""
-        return list(map(int.__add__, map(sys.getrefcount, self._views), map(tensor_owners, self._views)))
+        return list(map(add, map(sys.getrefcount, self._views), map(tensor_owners, self._views)))
 
     def _allocate(self) -> None:
         with torch.inference_mode(False):

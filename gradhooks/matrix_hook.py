@@ -16,15 +16,15 @@ from gradhooks._torch.capture import never_compiled
 from gradhooks.reduce_hook import Owner, ReduceHook
 
 Grads = tuple[torch.Tensor | None, ...]
-_SMALLEST_BYTES = 1 << 20
+_SMALLEST_BYTES = 4 << 20  # a tap takes about as long as copying this much
 
 
-def is_large_matrix(parameter: torch.Tensor) -> bool:
+def is_large_matrix(parameter: torch.Tensor, smallest_bytes: int = _SMALLEST_BYTES) -> bool:
     """Half precision is left out: adding parts one by one would round more often than autograd does."""
     return (
         parameter.dim() == 2
         and parameter.dtype in (torch.float32, torch.float64)
-        and parameter.nbytes >= _SMALLEST_BYTES
+        and parameter.nbytes >= smallest_bytes
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gradhooks._torch.autograd import accumulator, post_accumulate_hooks, will_accumulate
-from gradhooks.bucket import Bucket, Slot
+from gradhooks.bucket import Bucket, Slot, gradient_of
 from gradhooks.embedding_hook import EmbeddingHook
 from gradhooks.matrix_hook import MatrixHook
 from gradhooks.reduce_hook import NEVER, ReduceHook
@@ -25,6 +25,7 @@ class Gradients:
         self.buckets: list[Bucket] = []
         self.queue: list[Bucket] = []  # those that travel
         self._numbers: dict[Slot, int] = {hook: number for number, hook in enumerate(hooks)}
+        self._parameters = [hook.parameter for hook in hooks]
         self._queued: list[ReduceHook] = []
         self._first_pass = True
         self._varied = 0
@@ -50,7 +51,7 @@ class Gradients:
         for bucket in self.buckets:
             bucket.release()
         self.hooks, self.tables, self.matrices, self._queued = [], [], [], []
-        self._numbers, self._unused = {}, set()
+        self._parameters, self._numbers, self._unused = [], {}, set()
 
     def hold_back(self) -> None:
         """Let no hook fill a bucket during this pass."""
@@ -88,11 +89,10 @@ class Gradients:
         """Seal the buckets, and say what is missing from them and what lies outside."""
         for bucket in self.queue:
             bucket.seal()
+        grads = map(gradient_of, self._parameters)
         return {
             "absent": [self._numbers[slot] for bucket in self.queue for slot in bucket.absent],
-            "outside": [
-                [n, form_of(g)] for n, h in enumerate(self.hooks) if (g := h.parameter.grad) is not None
-            ],
+            "outside": [[number, form_of(grad)] for number, grad in enumerate(grads) if grad is not None],
             "rows": [sum(map(len, table.ids)) for table in self.tables],
             "missed": [table.name for table in self.tables if table.missed],
         }

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -40,15 +40,17 @@ class Inventory:
         self._tables = [
             table for own in tables.values() for table in (own[0], own[2]) if isinstance(table, dict)
         ]
-        self._members = list(self._walk())  # held, so that their ids stay theirs
+        self._members = list(self._walk())
         self._last_glance = self._glance()
 
     def is_current(self) -> bool:
+        if not self._has_same_members():
+            return False
         glance = self._glance()
         # Casting, moving or reshaping a parameter gives it new memory. So do some optimizers, hence the rest.
-        if glance == self._last_glance and 0 not in glance[2]:
+        if glance == self._last_glance and 0 not in glance[1]:
             return True
-        if glance[:2] != self._last_glance[:2] or self._layouts() != self.layouts:
+        if glance[0] != self._last_glance[0] or self._layouts() != self.layouts:
             return False
         self._last_glance = glance
         return True
@@ -83,12 +85,15 @@ class Inventory:
         return described
 
     def _walk(self) -> Iterator[Any]:
-        return chain.from_iterable(map(dict.values, self._tables))
+        return chain.from_iterable(map(dict.values, filter(None, self._tables)))
 
-    def _glance(self) -> tuple[list[int], list[bool], list[int]]:
+    def _has_same_members(self) -> bool:
+        members = list(self._walk())
+        return len(members) == len(self._members) and all(map(is_, members, self._members))
+
+    def _glance(self) -> tuple[list[bool], list[int]]:
         parameters = self.parameters.values()
-        addresses = list(map(torch.Tensor.data_ptr, parameters))
-        return list(map(id, self._walk())), list(map(_requires_grad, parameters)), addresses
+        return list(map(_requires_grad, parameters)), list(map(torch.Tensor.data_ptr, parameters))
 
     def _layouts(self) -> dict[str, tuple[Any, ...]]:
         return {name: (p.dtype, p.device, p.shape, p.stride()) for name, p in self.parameters.items()}
