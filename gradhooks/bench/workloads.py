@@ -110,6 +110,21 @@ class SmallTensors(Workload):
         return torch.randn(self.shape, generator=generator), torch.randn(self.shape, generator=generator)
 
 
+class BareParameters(Workload):
+    """Parameters that one op consumes, so that the step is little more than what each of them costs."""
+
+    def __init__(self, tensors: int) -> None:
+        super().__init__()
+        self.parts = nn.ParameterList(torch.randn(16) for _ in range(tensors))
+        self._plain = list(self.parts)
+
+    def forward(self, target: torch.Tensor) -> torch.Tensor:
+        return F.mse_loss(torch.cat(self._plain), target, reduction="sum")
+
+    def batch(self, generator: torch.Generator) -> Batch:
+        return (torch.randn(16 * len(self._plain), generator=generator),)
+
+
 class DistilGpt2(Workload):
     """distilbert/distilgpt2 with its published weights, from the Hugging Face hub or its cache."""
 
@@ -136,8 +151,8 @@ _WORKLOADS: dict[str, Callable[[], Workload]] = {
     "resnet18": ResNet18,
     "tensors": lambda: SmallTensors(1000, width=64, rows=16),
     "distilgpt2": DistilGpt2,
-    "hooks-1k": lambda: SmallTensors(1000, width=4, rows=1),
-    "hooks-10k": lambda: SmallTensors(10_000, width=4, rows=1),
+    "hooks-1k": lambda: BareParameters(1000),
+    "hooks-10k": lambda: BareParameters(10_000),
 }
 
 
