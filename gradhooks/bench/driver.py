@@ -28,6 +28,8 @@ class Benchmark:
     compile: bool = False
     memory: bool = True
     out: Path | None = None
+    batch: int | None = None
+    """Samples on each rank. Unset: the workload's own number."""
 
 
 def run(
@@ -45,7 +47,9 @@ def _run_workload(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     folder, contenders = _run_folder(benchmark, workload), benchmark.contenders
     steps = benchmark.steps or DEFAULT_STEPS[workload]
-    job = Job("time", workload, contenders, steps, benchmark.device, benchmark.compile, folder)
+    job = Job(
+        "time", workload, contenders, steps, benchmark.device, benchmark.compile, folder, benchmark.batch
+    )
     measured = pool.run(job, lambda text: progress(f"{workload}: {text}"))
     # On the host, the compiler's own memory would drown the contender's.
     if benchmark.memory and not (benchmark.compile and measured["machine"]["device"] == "cpu"):

@@ -36,6 +36,7 @@ def summarize(workload: str, contenders: Sequence[Contender], measured: dict[str
         "workload": workload,
         "parameters": measured["parameters"],
         "bytes": measured["bytes"],
+        "batch": measured["batch"],
         "best": {label: row["name"] for label, row in best.items()},
         "contenders": rows,
     }

@@ -52,6 +52,7 @@ class Job:
     compile: bool
     run_folder: str | None = None
     """Where the contender named "gradhooks" keeps its telemetry."""
+    batch: int | None = None
 
 
 def ours(name: str, config: dict[str, Any]) -> Contender:

@@ -25,7 +25,7 @@ def print_setting(console: Console, setting: dict[str, Any]) -> None:
 
 def print_workload(console: Console, entry: dict[str, Any], plans: bool) -> None:
     rows = entry["contenders"]
-    size = f"{entry['parameters']:,} tensors, {entry['bytes'] / 2**20:.3g} MiB"
+    size = f"{entry['parameters']:,} tensors, {entry['bytes'] / 2**20:.3g} MiB, batch {entry['batch']}"
     console.print(f"\n{entry['workload']}: {size}, {len(rows[0]['step_ms'])} steps each", style="bold")
     table = _table("contender", "median ms", "quartiles", "over floor", "DDP / this", "peak MiB", "steady")
     for row in rows:

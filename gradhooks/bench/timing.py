@@ -32,7 +32,12 @@ def measure(job: Job, device: torch.device, progress: Callable[[str], None]) -> 
         for trainer, step_ms, gradient_gap in zip(trainers, times, gradient_gaps, strict=True)
     ]
     sizes = [parameter.nbytes for parameter in trainers[0].net.parameters()]
-    return {"parameters": len(sizes), "bytes": sum(sizes), "contenders": rows}
+    return {
+        "parameters": len(sizes),
+        "bytes": sum(sizes),
+        "batch": trainers[0].net.samples,
+        "contenders": rows,
+    }
 
 
 def _warm_up(trainer: Trainer, initial: dict[str, torch.Tensor]) -> None:

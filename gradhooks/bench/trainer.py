@@ -22,7 +22,7 @@ class Trainer:
 
     def __init__(self, contender: Contender, job: Job, device: torch.device) -> None:
         self.contender, self.device = contender, device
-        self.net = workloads.build(job.workload).to(device)
+        self.net = workloads.build(job.workload, job.batch).to(device)
         if job.compile:
             _give_own_forward(self.net)
         if job.run_folder and contender.name == "gradhooks":

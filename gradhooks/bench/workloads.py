@@ -12,6 +12,9 @@ Batch = tuple[torch.Tensor, ...]
 
 
 class Workload(nn.Module):
+    samples: int
+    """In each rank's batch."""
+
     def batch(self, generator: torch.Generator) -> Batch:
         """One rank's random inputs for one step. Their size is fixed, so that runs can be compared."""
         raise NotImplementedError
@@ -34,7 +37,8 @@ class _Block(nn.Module):
 class Transformer(Workload):
     """A 51 MiB language model. As in distilgpt2, its tied embedding is 47% of the bytes."""
 
-    VOCABULARY, WIDTH, LENGTH, SEQUENCES = 16384, 384, 128, 2
+    VOCABULARY, WIDTH, LENGTH = 16384, 384, 128
+    samples = 2
 
     def __init__(self) -> None:
         super().__init__()
@@ -52,7 +56,7 @@ class Transformer(Workload):
         return F.cross_entropy(self.head(self.norm(self.blocks(x))).flatten(0, 1), text[:, 1:].flatten())
 
     def batch(self, generator: torch.Generator) -> Batch:
-        return (torch.randint(self.VOCABULARY, (self.SEQUENCES, self.LENGTH + 1), generator=generator),)
+        return (torch.randint(self.VOCABULARY, (self.samples, self.LENGTH + 1), generator=generator),)
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
@@ -76,7 +80,8 @@ class _Residual(nn.Module):
 class ResNet18(Workload):
     """The ImageNet layout: 11,689,512 parameters, 45 MiB."""
 
-    IMAGES, SIDE = 32, 64
+    SIDE = 64
+    samples = 32
 
     def __init__(self) -> None:
         super().__init__()
@@ -89,8 +94,8 @@ class ResNet18(Workload):
         return F.cross_entropy(self.head(self.blocks(self.stem(images)).mean((2, 3))), labels)
 
     def batch(self, generator: torch.Generator) -> Batch:
-        images = torch.randn(self.IMAGES, 3, self.SIDE, self.SIDE, generator=generator)
-        return images, torch.randint(1000, (self.IMAGES,), generator=generator)
+        images = torch.randn(self.samples, 3, self.SIDE, self.SIDE, generator=generator)
+        return images, torch.randint(1000, (self.samples,), generator=generator)
 
 
 class SmallTensors(Workload):
@@ -98,7 +103,7 @@ class SmallTensors(Workload):
 
     def __init__(self, tensors: int, width: int, rows: int) -> None:
         super().__init__()
-        self.shape = (rows, width)
+        self.samples, self.width = rows, width
         self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(tensors // 2))
 
     def forward(self, x: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
@@ -107,11 +112,13 @@ class SmallTensors(Workload):
         return F.mse_loss(x, target)
 
     def batch(self, generator: torch.Generator) -> Batch:
-        return torch.randn(self.shape, generator=generator), torch.randn(self.shape, generator=generator)
+        return tuple(torch.randn(self.samples, self.width, generator=generator) for _ in range(2))
 
 
 class BareParameters(Workload):
     """Parameters that one op consumes, so that the step is little more than what each of them costs."""
+
+    samples = 1
 
     def __init__(self, tensors: int) -> None:
         super().__init__()
@@ -119,16 +126,17 @@ class BareParameters(Workload):
         self._plain = list(self.parts)
 
     def forward(self, target: torch.Tensor) -> torch.Tensor:
-        return F.mse_loss(torch.cat(self._plain), target, reduction="sum")
+        return (torch.cat(self._plain) - target).square().sum(1).mean()
 
     def batch(self, generator: torch.Generator) -> Batch:
-        return (torch.randn(16 * len(self._plain), generator=generator),)
+        return (torch.randn(self.samples, 16 * len(self._plain), generator=generator),)
 
 
 class DistilGpt2(Workload):
     """distilbert/distilgpt2 with its published weights, from the Hugging Face hub or its cache."""
 
-    LENGTH, SEQUENCES = 128, 2
+    LENGTH = 128
+    samples = 2
 
     def __init__(self) -> None:
         super().__init__()
@@ -143,7 +151,7 @@ class DistilGpt2(Workload):
         return self.model(input_ids=text, labels=text, use_cache=False).loss
 
     def batch(self, generator: torch.Generator) -> Batch:
-        return (torch.randint(50257, (self.SEQUENCES, self.LENGTH), generator=generator),)
+        return (torch.randint(50257, (self.samples, self.LENGTH), generator=generator),)
 
 
 _WORKLOADS: dict[str, Callable[[], Workload]] = {
@@ -156,7 +164,9 @@ _WORKLOADS: dict[str, Callable[[], Workload]] = {
 }
 
 
-def build(name: str) -> Workload:
+def build(name: str, samples: int | None = None) -> Workload:
     """The same initial weights on every call."""
     torch.manual_seed(0)
-    return _WORKLOADS[name]()
+    workload = _WORKLOADS[name]()
+    workload.samples = samples or workload.samples
+    return workload

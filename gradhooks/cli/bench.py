@@ -36,6 +36,9 @@ def bench(
     plans: Annotated[bool, Option("--plans", help="Print the plan that gradhooks ended with.")] = False,
     out: Annotated[Path | None, Option(help="Keep the gradhooks contender's telemetry here.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, and the tables on standard error.")] = False,
+    batch: Annotated[
+        int | None, Option(min=1, help="Samples on each rank, in place of the workload's.")
+    ] = None,
 ) -> None:
     """Time gradhooks beside DDP and a floor that reduces nothing, interleaved in one run."""
     from gradhooks.bench import spec
@@ -58,6 +61,7 @@ def bench(
         compile=compiled,
         memory=memory and not hooks,
         out=out,
+        batch=batch,
     )
     _run_and_print(benchmark, plans, as_json)
 
