@@ -28,6 +28,10 @@ def is_large_matrix(parameter: torch.Tensor, smallest_bytes: int = _SMALLEST_BYT
     )
 
 
+class OwnHook(partial[Grads | None]):
+    """Marks a node's hook as ours. Any other makes a tap stand back, since it may expect the gradient."""
+
+
 class MatrixHook(ReduceHook):
     """The reduce hook of a large matrix, which can take parts of the gradient before autograd sums them."""
 
@@ -64,8 +68,8 @@ class ProductTap:
     def __init__(self, hook: MatrixHook, node: Node, edge: products.WeightEdge) -> None:
         self._hook, self._edge = hook, edge
         self._skip: products.SkipWeightGradient | None = None
-        node.register_prehook(self._before)
-        node.register_hook(self._after)
+        node.register_prehook(OwnHook(self._before))
+        node.register_hook(OwnHook(self._after))
 
     @never_compiled
     def _before(self, grads: Grads) -> None:
@@ -98,17 +102,12 @@ class ProductTap:
             not products.dispatch_is_plain()
             or autograd.has_grad_hooks(weight)
             or weight.retains_grad
-            or not all(_is_ours(hook) for each in nodes for hook in products.node_hooks(each))
+            or not all(isinstance(hook, OwnHook) for each in nodes for hook in products.node_hooks(each))
         )
 
 
 def without(grads: Grads, position: int) -> Grads:
     return (*grads[:position], None, *grads[position + 1 :])
-
-
-def _is_ours(hook: object) -> bool:
-    method = hook.func if isinstance(hook, partial) else hook
-    return isinstance(getattr(method, "__self__", None), ProductTap | MatrixHook)
 
 
 def _can_multiply_into(dtype: torch.dtype, tensor: torch.Tensor) -> bool:

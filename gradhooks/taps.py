@@ -1,7 +1,6 @@
 """After a forward, hook the nodes of its graph that produce parts of the large gradients."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
 from torch.autograd.graph import Node
@@ -9,7 +8,7 @@ from torch.autograd.graph import Node
 from gradhooks._torch import autograd, products
 from gradhooks.backward_end import walk
 from gradhooks.embedding_hook import EmbeddingHook
-from gradhooks.matrix_hook import MatrixHook, ProductTap
+from gradhooks.matrix_hook import MatrixHook, OwnHook, ProductTap
 
 
 def tap(matrices: Sequence[MatrixHook], tables: Sequence[EmbeddingHook], roots: Iterable[Node]) -> None:
@@ -37,6 +36,6 @@ def _tap_tables(node: Any, fed: dict[Node, EmbeddingHook]) -> None:
     for position, (child, _) in enumerate(node.next_functions):
         if child in fed:
             if autograd.is_plain_lookup(node):
-                node.register_prehook(partial(fed[child].on_lookup, child))
+                node.register_prehook(OwnHook(fed[child].on_lookup, child))
             else:
-                node.register_hook(partial(fed[child].on_dense_part, position, child))
+                node.register_hook(OwnHook(fed[child].on_dense_part, position, child))

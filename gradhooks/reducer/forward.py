@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
-from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from gradhooks._torch.autograd import current_node
 from gradhooks._torch.ddp import map_tensors, plain_torch
 from gradhooks.backward_end import accumulates_below
+from gradhooks.matrix_hook import OwnHook
 from gradhooks.reducer.broadcast import broadcast, signature
 from gradhooks.reducer.replica import Replica
 from gradhooks.taps import tap
@@ -57,7 +57,7 @@ def after_forward(replica: Replica, output: Any, training: bool) -> Any:
         tensors = list(_tensors_in(output))
     roots = {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}
     for root in roots:
-        root.register_prehook(partial(_output_reached, weakref.ref(replica)))
+        root.register_prehook(OwnHook(_output_reached, weakref.ref(replica)))
     gradients = replica.gradients
     if (gradients.matrices or gradients.tables) and not replica.stale:
         observing = replica.planner.age == 0 or replica.planner.profiling

@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import torch
 from torch import nn
 
 import gradhooks
+from gradhooks.transport import arena
 
 WIDE = 136  # a square float32 weight of this width takes the path for large gradients
 SMALL_BUCKETS = {"strategy": {"name": "size", "bucket_size": "2 KiB"}}
@@ -81,19 +83,30 @@ def descend(net, rate=0.05):
                 parameter.add_(parameter.grad, alpha=-rate)
 
 
+@contextlib.contextmanager
+def allowing_tcp(config):
+    """Lets a test name the transport "tcp", which `auto` picks on one host if /dev/shm has no room."""
+    if not isinstance(config, dict) or config.get("transport") != "tcp":
+        yield config
+        return
+    with mock.patch.object(arena, "free_bytes", return_value=0):
+        yield config | {"transport": "auto"}
+
+
 def train_against_oracle(rank, world, device, loop, make=Net, config=None, steps=4, change=None, **tolerance):
     """Run `loop(model, rank, step, device)` wrapped, and compare each step with the oracle."""
     torch.manual_seed(rank)
     net = make().to(device)
-    model = gradhooks.DataParallel(net, config=config)
-    for step in range(steps):
-        if change:
-            change(net, step)
-        expected = mean_gradients(net, world, lambda plain, r, step=step: loop(plain, r, step, device))
-        loop(model, rank, step, device)
-        assert_gradients(net, expected, **tolerance)
-        descend(net)
-        net.zero_grad(set_to_none=step % 3 != 1)
+    with allowing_tcp(config) as config:
+        model = gradhooks.DataParallel(net, config=config)
+        for step in range(steps):
+            if change:
+                change(net, step)
+            expected = mean_gradients(net, world, lambda plain, r, step=step: loop(plain, r, step, device))
+            loop(model, rank, step, device)
+            assert_gradients(net, expected, **tolerance)
+            descend(net)
+            net.zero_grad(set_to_none=step % 3 != 1)
     model.check_weights()
     return model
 

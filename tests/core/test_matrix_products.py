@@ -1,0 +1,231 @@
+"""A large matrix's gradient is computed in its bucket, and the result is the same."""
+
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import gradhooks
+from gradhooks._torch import products
+from gradhooks.bucket import Bucket
+from tests.core.oracle import capture_steps, inner, no_sync, seeded, train_against_oracle
+from tests.core.test_embedding_split import Language
+from tests.core.test_embedding_split import value as language_loss
+
+WIDTH = 1024  # a square float32 matrix of this width is just large enough
+
+
+class Wide(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.layer = nn.Linear(8, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x, use):
+        return use(self.layer, self.first(x).tanh())
+
+
+def linear(layer, x):
+    return layer(x)
+
+
+def value(model, rank, step, use=linear, rows=(3,)):
+    return model(torch.randn(*rows, 8, generator=seeded(rank, step)), use).square().sum() / 100
+
+
+def hooked_transpose(layer, x):
+    weight = layer.weight.t()
+    weight.register_hook(lambda grad: grad.clamp(min=0))
+    return x @ weight
+
+
+def hooked_node(layer, x):
+    out = layer(x)
+    out.grad_fn.register_hook(lambda grads, _: (*grads[:2], grads[2].clamp(min=0)))
+    return out
+
+
+def hooked_transpose_node(layer, x):
+    weight = layer.weight.t()
+    weight.grad_fn.register_prehook(lambda grads: (grads[0] * 3,))
+    return x @ weight
+
+
+def autocast(layer, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return layer(x).float()
+
+
+# How the layer is used, and whether its gradient should go straight into the bucket.
+USES = {
+    "linear": (linear, True),
+    "no bias": (lambda layer, x: F.linear(x, layer.weight), True),
+    "sequences": (lambda layer, x: layer(x.expand(2, -1, -1) * 2), True),
+    "not transposed": (lambda layer, x: torch.addmm(layer.bias, x, layer.weight), True),
+    "matmul": (lambda layer, x: x @ layer.weight, True),
+    "twice": (lambda layer, x: layer(layer(x).tanh()), True),
+    "also elsewhere": (lambda layer, x: layer(x) + layer.weight[0] * layer.weight.mean(), True),
+    "no rows": (lambda layer, x: layer(x[:0]).sum() + x, True),
+    "reentrant checkpoint": (lambda layer, x: layer(checkpoint(layer, x, use_reentrant=True)), True),
+    "scaled": (lambda layer, x: torch.addmm(layer.bias, x, layer.weight, alpha=2), False),
+    "on the left": (lambda layer, x: layer.weight @ x.t(), False),
+    "constant input": (lambda layer, x: layer(x.detach()) + x, False),
+    "checkpoint": (lambda layer, x: checkpoint(layer, x, use_reentrant=False), False),
+    "autocast": (autocast, False),
+    "hooked transpose": (hooked_transpose, False),
+    "hooked node": (hooked_node, False),
+    "hooked transpose node": (hooked_transpose_node, False),
+}
+
+
+def _train(rank, world, loop, config=None):
+    """How many products went straight into a bucket."""
+    with mock.patch.object(Bucket, "add_product", autospec=True, side_effect=Bucket.add_product) as spy:
+        train_against_oracle(rank, world, "cpu", loop, Wide, config, steps=3, atol=1e-5, rtol=1e-4)
+    return spy.call_count
+
+
+def _use(rank, world, name):
+    return _train(rank, world, lambda model, r, step, _: value(model, r, step, USES[name][0]).backward())
+
+
+@pytest.mark.parametrize("name", USES)
+def test_each_use_of_a_matrix_gives_the_mean(run, name):
+    assert run(2, _use, name) == [3 * USES[name][1]] * 2
+
+
+def plain(model, rank, step, device):
+    value(model, rank, step).backward()
+
+
+def accumulation(model, rank, step, device):
+    with no_sync(model):
+        value(model, rank, step + 50).backward()
+    value(model, rank, step).backward()
+
+
+def two_forwards(model, rank, step, device):
+    sum(value(model, rank, step + part) for part in range(1 + (rank + step) % 2)).backward()
+
+
+def two_backwards(model, rank, step, device):
+    loss = value(model, rank, step)
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def unused_on_one_rank(model, rank, step, device):
+    value(model, rank, step, linear if (rank + step) % 2 else lambda layer, x: x).backward()
+
+
+def gradient_penalty(model, rank, step, device):
+    loss = value(model, rank, step)
+    (grad,) = torch.autograd.grad(loss, inner(model).layer.weight, create_graph=True)
+    assert grad.abs().sum() > 0
+    (loss + grad.square().sum()).backward()
+
+
+def watched_on_some_steps(model, rank, step, device):
+    weight = inner(model).layer.weight
+    watchers = [
+        nullcontext,
+        lambda: weight.register_hook(lambda grad: grad.clamp(min=0)),
+        lambda: gradhooks.register_reduce_hook(weight, lambda p: p.grad.clamp_(max=0)),
+    ]
+    with watchers[step]():
+        value(model, rank, step).backward()
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [accumulation, two_forwards, two_backwards, unused_on_one_rank, gradient_penalty, watched_on_some_steps],
+)
+def test_each_loop_gives_the_mean(run, loop):
+    assert any(run(2, _train, loop))
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp", "collective"])
+def test_three_ranks_on_each_transport(run, transport):
+    assert run(3, _train, plain, {"transport": transport}) == [3] * 3
+
+
+def _observers(rank, world):
+    bare, model, kept = Wide(), gradhooks.DataParallel(Wide()), []
+
+    def flops(net):
+        with FlopCounterMode(display=False) as counter:
+            value(net, rank, 0).backward()
+        return counter.get_total_flops()
+
+    def retaining(layer, x):
+        kept.append(layer.weight.t())
+        kept[0].retain_grad()
+        return x @ kept[0]
+
+    assert flops(model) == flops(bare)
+    value(model, rank, 0, retaining).backward()
+    assert kept[0].grad.abs().sum() > 0
+    loss = value(model, rank, 0)
+    loss.backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+    assert products.dispatch_is_plain()
+
+
+def test_what_watches_autograd_sees_what_it_always_does(run):
+    run(2, _observers)
+
+
+def _products(rank, world, make, loss):
+    """The shapes that backward multiplied into, in order, and the last step's record."""
+    model = gradhooks.DataParallel(make())
+    records = capture_steps(model)
+    for step in range(2):
+        model.zero_grad()
+        out = loss(model, rank, step, "cpu")
+        with torch.profiler.profile(record_shapes=True) as profile:
+            out.backward()
+    ops = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm_")]
+    innermost = [op for op in ops if not any(other is not op and _inside(other, op) for other in ops)]
+    computed = [op for op in innermost if any(c.name == "aten::resolve_conj" for c in op.cpu_children)]
+    return [op.name for op in computed], records[-1]
+
+
+def _inside(event, outer):
+    return event is not None and (event.cpu_parent is outer or _inside(event.cpu_parent, outer))
+
+
+def test_a_tied_heads_weight_gradient_is_computed_first_and_once(run):
+    names, record = run(2, _products, Language, language_loss)[0]
+    assert names == ["aten::addmm_"] + ["aten::mm"] * 5  # three layers, and two products for each
+    assert record["buckets"][0]["last"] == "table.weight"
+
+
+def test_a_products_node_can_be_read_and_made_to_skip_the_weight():
+    x, layer = torch.ones(2, 3, requires_grad=True), nn.Linear(3, 4)
+    for out, position in [(layer(x), 2), (F.linear(x, layer.weight), 1)]:
+        node = out.grad_fn
+        edge, (source, weight) = products.weight_edge(node), products.operands(node)
+        assert (edge.position, edge.leaf is layer.weight, source is x) == (position, True, True)
+        assert products.node_hooks(node) == []
+        skip = products.SkipWeightGradient(weight)
+        node.register_prehook(lambda _, skip=skip: skip.start())
+        node.register_hook(lambda *_, skip=skip: skip.stop())
+        assert len(products.node_hooks(node)) == 2
+        for_x, for_weight = torch.autograd.grad(out.sum(), (x, layer.weight))
+        torch.testing.assert_close(for_x, layer.weight.detach().sum(0).expand(2, 3))
+        assert not for_weight.any()
+
+
+def test_a_node_that_raises_leaves_no_mode_behind():
+    layer = nn.Linear(3, 4)
+    out = layer(torch.ones(2, 3, requires_grad=True))
+    out.grad_fn.register_prehook(lambda _: products.SkipWeightGradient(layer.weight).start())
+    out.grad_fn.register_hook(lambda *_: products.dispatch_is_plain() or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        out.sum().backward()
+    assert products.dispatch_is_plain()
