@@ -27,21 +27,12 @@ def namespaces():
 
 
 def test_one_run_gives_times_weights_memory_and_telemetry(tmp_path):
-    options = [
-        "-w",
-        "tensors",
-        "-c",
-        "floor,ddp,gradhooks",
-        "--steps",
-        "4",
-        "--json",
-        "--out",
-        tmp_path / "run",
-    ]
-    done = subprocess.run([*BENCH, *options], capture_output=True, text=True)
+    options = ["-w", "tensors", "-c", "floor,ddp,gradhooks", "--steps", "4", "--batch", "5", "--json"]
+    done = subprocess.run([*BENCH, *options, "--out", tmp_path / "run"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     (entry,) = json.loads(done.stdout)["workloads"]
     floor, ddp, ours = entry["contenders"]
+    assert entry["batch"] == 5
     assert len(ours["step_ms"]) == 4 and ours["speedup"]["ddp"] == ddp["median_ms"] / ours["median_ms"]
     assert ours["weights_match"] and "match DDP's" in done.stderr
     assert floor["weight_gap"] > 0.25 and floor["gradient_gap"] > 0.25  # so the check can fail

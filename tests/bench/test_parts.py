@@ -49,7 +49,7 @@ def entry(workload, figures):
         {"step_ms": [ms - 1, ms, ms + 50], "weight_gap": gap, "gradient_gap": gap}
         for ms, gap in figures.values()
     ]
-    measured = {"parameters": 1, "bytes": 4, "contenders": rows}
+    measured = {"batch": 2, "parameters": 1, "bytes": 4, "contenders": rows}
     return results.summarize(workload, spec.choose_contenders(list(figures), {}), measured)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import gradhooks
 from tests.codecs.support import NAMES, error, same_bits
+from tests.core.oracle import allowing_tcp
 
 
 def build(device):
@@ -47,10 +48,11 @@ def moved(net):
 
 
 def with_a_new_plan(rank, world, device, name, transport):
-    model = gradhooks.DataParallel(build(device), config=config(name, transport))
-    train(model, rank, range(15), device)
-    model.reconfigure(config(name, transport, "per_parameter"))
-    train(model, rank, range(15, 30), device)
+    with allowing_tcp(config(name, transport)) as settings:
+        model = gradhooks.DataParallel(build(device), config=settings)
+        train(model, rank, range(15), device)
+        model.reconfigure(config(name, settings["transport"], "per_parameter"))
+        train(model, rank, range(15, 30), device)
     assert model.module.unused.grad is None
     return moved(model.module)
 
@@ -66,7 +68,7 @@ def exact():
     return moved(net)
 
 
-@pytest.mark.parametrize("transport", ["auto", "collective"])
+@pytest.mark.parametrize("transport", ["auto", "tcp", "collective"])
 @pytest.mark.parametrize("name", NAMES)
 def test_training_stays_near_the_exact_run_with_equal_replicas(run_on, exact, name, transport):
     first, *others = run_on(3, with_a_new_plan, name, transport)

@@ -133,7 +133,7 @@ LOOPS = [
 
 
 def _exact(rank, world, device, loop):
-    for tied, transport in [(True, "auto"), (True, "collective"), (False, "auto")]:
+    for tied, transport in [(True, "auto"), (True, "collective"), (True, "tcp"), (False, "auto")]:
         splits = []
 
         def watched(model, rank, step, device, splits=splits):

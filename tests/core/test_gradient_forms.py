@@ -9,6 +9,7 @@ import gradhooks
 from tests.core.oracle import (
     SMALL_BUCKETS,
     WIDE,
+    allowing_tcp,
     assert_gradients,
     batch,
     mean_gradients,
@@ -17,7 +18,7 @@ from tests.core.oracle import (
     train_against_oracle,
 )
 
-TRANSPORTS = pytest.mark.parametrize("transport", ["collective", "auto"])
+TRANSPORTS = pytest.mark.parametrize("transport", ["collective", "tcp", "auto"])
 
 
 class Assorted(nn.Module):
@@ -167,7 +168,8 @@ def _as_grad_of_another(grad):
 
 
 def _kept(rank, world, device, transport, keeper):
-    model = gradhooks.DataParallel(mlp().to(device), config=SMALL_BUCKETS | {"transport": transport})
+    with allowing_tcp(SMALL_BUCKETS | {"transport": transport}) as config:
+        model = gradhooks.DataParallel(mlp().to(device), config=config)
     kept = []
     for step in range(5):
         model.zero_grad()

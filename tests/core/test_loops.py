@@ -253,8 +253,8 @@ def functional_call(model, rank, step, device):
 
 
 def _run_loop(rank, world, device, name):
-    configs = [None, SMALL_BUCKETS | {"transport": "collective"}, SMALL_BUCKETS, {"overlap": False}]
-    for config in configs:
+    small = [SMALL_BUCKETS | {"transport": transport} for transport in ("collective", "tcp", "auto")]
+    for config in [None, *small, {"overlap": False}]:
         train_against_oracle(rank, world, device, LOOPS[name], config=config, steps=5, atol=1e-4, rtol=1e-4)
 
 

@@ -55,6 +55,11 @@ def hooked_transpose_node(layer, x):
     return x @ weight
 
 
+def under_op_hooks(layer, x):
+    with gradhooks.use_hooks(gradhooks.ParamOpHook()):
+        return layer(x)
+
+
 def autocast(layer, x):
     with torch.autocast("cpu", torch.bfloat16):
         return layer(x).float()
@@ -76,6 +81,7 @@ USES = {
     "constant input": (lambda layer, x: layer(x.detach()) + x, False),
     "checkpoint": (lambda layer, x: checkpoint(layer, x, use_reentrant=False), False),
     "autocast": (autocast, False),
+    "op hooks": (under_op_hooks, False),
     "hooked transpose": (hooked_transpose, False),
     "hooked node": (hooked_node, False),
     "hooked transpose node": (hooked_transpose_node, False),

@@ -77,7 +77,7 @@ def _random_job(rank, world, device, seed):
             sum(value() for _ in range(rng.randint(1, 2))).backward()
 
     rng = random.Random(seed)
-    transport = rng.choice(["auto", "collective"])
+    transport = rng.choice(["auto", "collective", "tcp"])
     strategy = STRATEGIES[0] if rng.random() < 0.4 else rng.choice(STRATEGIES)
     config = {"strategy": strategy, "transport": transport, "overlap": rng.random() < 0.9}
     train_against_oracle(rank, world, device, step, lambda: RandomNet(seed), config, 5, atol=1e-4, rtol=1e-3)

@@ -12,7 +12,7 @@ import torch
 
 import gradhooks
 from gradhooks.transport import arena
-from tests.core.oracle import SMALL_BUCKETS, train_against_oracle
+from tests.core.oracle import SMALL_BUCKETS, seeded, train_against_oracle
 from tests.core.test_loops import branch_by_rank_and_step
 from tests.ranks import Ranks
 
@@ -51,6 +51,35 @@ def test_running_out_of_room_mid_run_on_one_rank(hosts):
         outcomes = ranks.outcomes(_train, hosts, full_on=1)
     assert [outcome.traceback for outcome in outcomes] == [""] * len(hosts)
     assert outcomes[1].output.count("/dev/shm is full") == 1
+
+
+def _share_the_sum(rank, world):
+    """Whether this rank summed, for each choice of who is behind. The bits must not depend on it."""
+    model = gradhooks.DataParallel(torch.nn.Linear(2, 2))
+    transport = model._replica().outlet.routes[torch.device("cpu")].transports[0]
+    host, outcomes = transport._host, []
+    cases = [([None] * 3, True), ([1, 3, 2], True), ([5, None, None], True), ([1, 3, 2], False)]
+    for busy_since, crowded in cases:
+        tensor = transport.empty(700_001, torch.float32, torch.device("cpu"))
+        tensor.copy_(torch.randn(700_001, generator=seeded(rank)))
+        with (
+            mock.patch.object(transport, "busy_since", busy_since[rank]),
+            mock.patch.object(host, "is_crowded", return_value=crowded),
+            mock.patch.object(host, "copies", wraps=host.copies) as copies,
+        ):
+            transport.all_reduce(tensor)
+        assert torch.equal(tensor, sum(torch.randn(700_001, generator=seeded(r)) for r in range(world)))
+        outcomes.append(copies.called)
+    return outcomes
+
+
+def test_on_a_crowded_host_the_rank_furthest_behind_does_not_sum(run):
+    assert list(zip(*run(3, _share_the_sum), strict=True)) == [
+        (True, True, True),
+        (True, False, True),
+        (False, True, True),
+        (True, True, True),
+    ]
 
 
 def _mount(rank, world, folder):
