@@ -11,17 +11,16 @@ from torch.autograd.graph import Node
 
 from gradhooks._torch import autograd
 from gradhooks.matrix_hook import Grads, MatrixHook, is_large_matrix, without
+from gradhooks.plan import SPLIT_FROM_BYTES
 from gradhooks.reduce_hook import Owner
 from gradhooks.transport.lane import Stamp
-
-_SMALLEST_BYTES = 1 << 20
 
 
 def is_large_table(module: torch.nn.Module) -> bool:
     if not isinstance(module, torch.nn.Embedding) or module.sparse:
         return False
     weight = autograd.module_tables(module)[0].get("weight")
-    return weight is not None and is_large_matrix(weight, _SMALLEST_BYTES)
+    return weight is not None and is_large_matrix(weight, SPLIT_FROM_BYTES)
 
 
 class EmbeddingHook(MatrixHook):

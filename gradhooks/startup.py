@@ -24,6 +24,12 @@ def init(backend: str | None = None) -> torch.device:
     return device
 
 
+def nccl_as_own_host(name: str) -> dict[str, str]:
+    """Variables that make NCCL treat this rank as a separate host, which it reaches only by sockets."""
+    off = dict.fromkeys(("NCCL_IB_DISABLE", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"), "1")
+    return {"NCCL_HOSTID": name, "NCCL_NET": "Socket", **off}
+
+
 def _claim_gpu() -> torch.device:
     index, count = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()
     if count == 1:  # a scheduler may show each rank only its own GPU

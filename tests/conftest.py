@@ -56,15 +56,13 @@ def gpu_env(world):
 
     if torch.cuda.device_count() >= world:
         return {"TEST_BACKEND": "nccl", "TEST_GPU": "{rank}"}
+    from gradhooks.startup import nccl_as_own_host
+
     return {
         "TEST_BACKEND": "nccl",
         "TEST_GPU": "0",
-        "NCCL_HOSTID": "gradhooks-{rank}",
         "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_NET": "Socket",
-        "NCCL_IB_DISABLE": "1",
-        "NCCL_P2P_DISABLE": "1",
-        "NCCL_SHM_DISABLE": "1",
+        **nccl_as_own_host("gradhooks-{rank}"),
     }
 
 

@@ -6,23 +6,17 @@ the kernel removes them, with their interfaces, even after SIGKILL. The host's o
 
 import contextlib
 import os
-import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gradhooks.config import values
 from gradhooks.errors import ConfigError, UnsupportedError
+from gradhooks.startup import nccl_as_own_host
 
 _PACKAGES = {"ip": "iproute2", "tc": "iproute2", "unshare": "util-linux", "nsenter": "util-linux"}
-_NCCL_OVER_SOCKETS = {
-    "NCCL_SOCKET_IFNAME": "eth0",
-    "NCCL_NET": "Socket",
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_P2P_DISABLE": "1",
-    "NCCL_SHM_DISABLE": "1",
-}
 
 
 @dataclass(frozen=True)
@@ -34,9 +28,8 @@ class Place:
 
 
 def parse_rate(text: str) -> int:
-    """Bits a second, from `2gbit`, `500 Mbit/s` or `10Gbps`."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmg])(?:bits?(?:/s)?|bps)", text.strip().lower())
-    rate = round(float(match[1]) * 1000 ** ("kmg".index(match[2]) + 1)) if match else 0
+    """Bits a second, within what `tc` can shape."""
+    rate = round(values.bits_per_second(text))
     if not 10**6 <= rate <= 10**12:
         raise ConfigError(
             f'--link: "{text}" is not a rate from 1mbit to 1000gbit. Write it like 2gbit or 500mbit.'
@@ -64,8 +57,8 @@ def places(world: int, rate: int | None) -> Iterator[list[Place]]:
             host.run("ip", "link set lo up")
             host.run("ip", f"address add 10.0.0.{rank + 1}/24 dev eth0")
             host.shape("eth0", rate)
-        env = {"MASTER_ADDR": "10.0.0.1", "GLOO_SOCKET_IFNAME": "eth0", **_NCCL_OVER_SOCKETS}
-        yield [Place(host.prefix, env | {"NCCL_HOSTID": f"bench-{host.pid}"}) for host in hosts]
+        env = {"MASTER_ADDR": "10.0.0.1", "GLOO_SOCKET_IFNAME": "eth0", "NCCL_SOCKET_IFNAME": "eth0"}
+        yield [Place(host.prefix, env | nccl_as_own_host(f"bench-{host.pid}")) for host in hosts]
 
 
 class _Namespace:

@@ -112,6 +112,12 @@ def size(value: Any) -> int:
     return round(number * _SIZE_UNITS[unit])
 
 
+def bits_per_second(text: str) -> float:
+    """From `2gbit`, `500 Mbit/s` or `10Gbps`. Anything else gives 0, and the caller says what it accepts."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([kmgt])(?:bits?(?:/s)?|bps)", text.strip().lower())
+    return float(match[1]) * 1000 ** ("kmgt".index(match[2]) + 1) if match else 0.0
+
+
 def is_bare_number(value: Any) -> bool:
     return re.fullmatch(_NUMBER, _text(value)) is not None
 

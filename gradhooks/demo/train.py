@@ -9,6 +9,7 @@ import torch.distributed as dist
 import gradhooks
 from gradhooks.demo import data
 from gradhooks.demo.model import LanguageModel, loss
+from gradhooks.startup import nccl_as_own_host
 
 BATCH = 8
 LEARNING_RATE = 3e-3
@@ -46,8 +47,7 @@ def train(steps: int, device: torch.device) -> None:
 def share_gpu() -> None:
     """NCCL lets ranks share a machine's only GPU if it takes them for separate hosts."""
     if torch.cuda.device_count() == 1 < int(os.environ.get("LOCAL_WORLD_SIZE", "1")):
-        os.environ.update(NCCL_HOSTID=f"gradhooks-{os.environ['RANK']}", NCCL_NET="Socket")
-        os.environ.update(NCCL_IB_DISABLE="1", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
+        os.environ.update(nccl_as_own_host(f"gradhooks-{os.environ['RANK']}"))
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 

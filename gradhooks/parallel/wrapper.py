@@ -27,6 +27,7 @@ from gradhooks.plan import Plan
 from gradhooks.reducer import Reducer, refuse_compiled_autograd
 from gradhooks.reducer.comm_hook import CommHook
 from gradhooks.reducer.forward import after_forward, before_forward, use_stashed_buffers
+from gradhooks.reducer.outlet import CODEC_AND_HOOK
 from gradhooks.reducer.replica import Replica
 from gradhooks.telemetry.records import StepRecord
 from gradhooks.tracing import trace
@@ -210,7 +211,7 @@ class DataParallel(DDPSurface):
         if replica.outlet.comm_hook is not None:
             raise HookError("register_comm_hook can only be called once")
         if self.config.codec.name != "none":
-            raise UnsupportedError("a codec and a communication hook both replace the all-reduce. Use one.")
+            raise UnsupportedError(CODEC_AND_HOOK)
         replica.outlet.comm_hook = CommHook(state, hook)
         replica.require_agreement()
 

@@ -12,6 +12,8 @@ from gradhooks.reducer.comm_hook import CommHook
 from gradhooks.transport.base import Transport
 from gradhooks.transport.lane import Route, Stamp
 
+CODEC_AND_HOOK = "a codec and a communication hook both replace the all-reduce. Use one."
+
 
 class Outlet:
     def __init__(self) -> None:

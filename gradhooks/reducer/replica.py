@@ -24,7 +24,7 @@ from gradhooks.reducer.broadcast import BufferStash, broadcast
 from gradhooks.reducer.drift import DriftCheck, checksums, compare
 from gradhooks.reducer.gradients import Gradients
 from gradhooks.reducer.inventory import Inventory, describe_tensor, plain_name
-from gradhooks.reducer.outlet import Outlet
+from gradhooks.reducer.outlet import CODEC_AND_HOOK, Outlet
 from gradhooks.reducer.planner import Planner
 from gradhooks.reducer.protocols import Coordinator, Wrapper
 from gradhooks.reducer.timeline import Timeline
@@ -156,7 +156,7 @@ class Replica:
         if self._config is None or self._config.codec != wrapper.config.codec:
             self.outlet.codec = codecs.create(wrapper.config.codec)
         if self.outlet.codec is not None and self.outlet.comm_hook is not None:
-            raise UnsupportedError("a codec and a communication hook both replace the all-reduce. Use one.")
+            raise UnsupportedError(CODEC_AND_HOOK)
         options = {
             "the wrapper's number": self.number,
             "init_sync": wrapper.init_sync,

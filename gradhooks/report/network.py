@@ -1,10 +1,10 @@
 """How the planner's `Link` changes with the speed of the wire, the number of ranks and the codec."""
 
 import math
-import re
 from dataclasses import dataclass
 
 from gradhooks.config import CodecConfig
+from gradhooks.config.values import bits_per_second
 from gradhooks.errors import ConfigError
 from gradhooks.strategies.cost import Link
 
@@ -18,11 +18,9 @@ _ITEM_SIZES = {"float16": 2, "bfloat16": 2, "float64": 8, "complex128": 8}
 
 
 def parse_rate(text: str) -> float:
-    """Bits a second, from `2gbit`, `500 Mbit/s` or `10Gbps`."""
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([kmgt])(?:bits?(?:/s)?|bps)", text.strip().lower())
-    if not match or float(match[1]) == 0:
+    if not (rate := bits_per_second(text)):
         raise ConfigError(f'--link: "{text[:60]}" is not a rate. Write it like 500mbit or 25gbit.')
-    return float(match[1]) * 1000 ** ("kmgt".index(match[2]) + 1)
+    return rate
 
 
 def ring_factor(ranks: int) -> float:
@@ -52,7 +50,7 @@ class Network:
 
 
 def _hops(ranks: int, cuda: bool) -> float:
-    """Relative to two ranks. Gloo goes round a ring; NCCL switches to trees as latency comes to matter."""
+    """Relative to two ranks. On CPU each further peer adds a hop; NCCL switches to trees."""
     return math.log2(ranks) if cuda else ranks - 1
 
 

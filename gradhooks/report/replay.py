@@ -14,6 +14,7 @@ from gradhooks import strategies
 from gradhooks.config import Config, plugins
 from gradhooks.config.layers import Layers, dotted
 from gradhooks.errors import ConfigError, GradhooksError
+from gradhooks.plan import SPLIT_FROM_BYTES
 from gradhooks.report import text
 from gradhooks.report.analysis import Analysis
 from gradhooks.report.buckets import Bucket, fit_link
@@ -27,7 +28,6 @@ ERROR = (
     "another strategy, and 45% for a codec. Other numbers of ranks, and GPUs, are unchecked."
 )
 _MODELLED = ("overlap", "strategy.", "codec.")
-_SPLIT_FROM_BYTES = 1 << 20
 
 
 class NoPrediction(GradhooksError):
@@ -187,7 +187,7 @@ class Replay:
 
 def _worth_splitting(timing: Record, ranks: int) -> bool:
     rows = timing.get("row_bytes")
-    return rows is not None and timing["bytes"] >= max(_SPLIT_FROM_BYTES, rows * ranks)
+    return rows is not None and timing["bytes"] >= max(SPLIT_FROM_BYTES, rows * ranks)
 
 
 def _with_settings(recorded: Record, settings: Mapping[str, Any]) -> Config:

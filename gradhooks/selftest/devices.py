@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 
 import gradhooks
+from gradhooks.startup import nccl_as_own_host
 
 _SHARED = "gradhooks-selftest-"
 
@@ -19,11 +20,7 @@ def gpu_settings(environ: Mapping[str, str], gpus: int) -> dict[str, str]:
     one_node = local_ranks == int(environ["WORLD_SIZE"])
     return {
         "LOCAL_RANK": str(int(environ["LOCAL_RANK"]) % gpus),
-        "NCCL_HOSTID": _SHARED + environ["RANK"],
-        "NCCL_NET": "Socket",
-        "NCCL_IB_DISABLE": "1",
-        "NCCL_P2P_DISABLE": "1",
-        "NCCL_SHM_DISABLE": "1",
+        **nccl_as_own_host(_SHARED + environ["RANK"]),
         **({"NCCL_SOCKET_IFNAME": "lo"} if one_node else {}),
     }
 

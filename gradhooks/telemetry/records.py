@@ -28,7 +28,7 @@ class ModelRecord(TypedDict):
     model: int  # the wrapper's number, the same on all ranks
     name: str  # the wrapped module's class
     device: str
-    transport: str  # what carries the buckets: gloo, nccl, shared_memory or shared_memory+gloo
+    transport: str  # what carries the buckets: nccl, tcp, gloo, shared_memory, or shared_memory+tcp or +gloo
     config: dict[str, Any]
 
 

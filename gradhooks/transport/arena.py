@@ -1,8 +1,8 @@
-"""One rank's shared memory.
+"""One rank's file-backed memory, which neighbours can map and `sendfile` can send.
 
-It is a file in /dev/shm that never has a name, so nothing is left behind however the job ends. Peers reach
-it through /proc/<pid>/fd, which only the same user may do. The file is sparse: memory is reserved before it
-is handed out, so a full /dev/shm is an error code here and never a bus error later.
+A shared arena is a file in /dev/shm that never has a name, so nothing is left behind however the job ends.
+Peers reach it through /proc/<pid>/fd, which only the same user may do. The file is sparse: memory is reserved
+before it is handed out, so a full /dev/shm is an error code here and never a bus error later.
 """
 
 import mmap
