@@ -9,6 +9,8 @@ from gradhooks.transport.mesh import WAKE_BYTES, FileSpan, Mesh
 _ONE_HOP_BYTES = 64 << 10  # up to this much traffic, latency costs more than sending the whole to everyone
 _NO_COPY_BYTES = 512 << 10  # from this size, a copy costs more than waiting for the peers' receipts
 
+Inbox = tuple[torch.Tensor, memoryview]  # one peer's piece, and the same memory as bytes
+
 
 def _memory(tensor: torch.Tensor) -> memoryview:
     return as_bytes(tensor).numpy().data
@@ -22,7 +24,7 @@ class Tcp(Transport):
     def __init__(self, mesh: Mesh, arena: Arena | None) -> None:
         self.rank, self.world = mesh.rank, mesh.world
         self._mesh, self._peers, self._arena = mesh, mesh.peers, arena
-        self._scratch: torch.Tensor | None = None
+        self._inboxes: dict[torch.dtype, list[Inbox]] = {}
 
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         large = numel * dtype.itemsize >= _NO_COPY_BYTES
@@ -84,15 +86,14 @@ class Tcp(Transport):
                 return memory[start * width : end * width]
             return FileSpan(self._arena.descriptor, offset + start * width, offset + end * width)
 
-        edges = [len(flat) * rank // self.world for rank in range(self.world + 1)]
+        edges = [flat.numel() * rank // self.world for rank in range(self.world + 1)]
         for rank, peer in self._peers.items():
             peer.send(span(edges[rank], edges[rank + 1]))
-        if self._scratch is None:
-            self._scratch = torch.empty(len(self._peers), WAKE_BYTES, dtype=torch.uint8, device="cpu")
+        inboxes = self._inboxes_for(flat.dtype)
         step, last = WAKE_BYTES // width, edges[self.rank + 1]
         for start in range(edges[self.rank], last, step):
             end = min(start + step, last)
-            self._add_incoming(flat[start:end], self._scratch)
+            self._add_incoming(flat[start:end], inboxes)
             for peer in self._peers.values():
                 peer.send(span(start, end))
         for rank, peer in self._peers.items():
@@ -101,11 +102,18 @@ class Tcp(Transport):
         if lend:  # the caller may change the sums only when every peer has them
             self._swap(memoryview(bytearray(self.world)), [memoryview(b"\0")] * self.world)
 
-    def _add_incoming(self, piece: torch.Tensor, scratch: torch.Tensor) -> None:
+    def _inboxes_for(self, dtype: torch.dtype) -> list[Inbox]:
+        """Kept, because backward empties the caches between two wakes, and then every torch call is slow."""
+        if dtype not in self._inboxes:
+            tensors = torch.empty(len(self._peers), WAKE_BYTES // dtype.itemsize, dtype=dtype, device="cpu")
+            self._inboxes[dtype] = [(tensor, _memory(tensor)) for tensor in tensors]
+        return self._inboxes[dtype]
+
+    def _add_incoming(self, piece: torch.Tensor, inboxes: list[Inbox]) -> None:
         """In rank order, whichever comes first, so that a run can be repeated bit for bit."""
-        parts = scratch[:, : piece.nbytes].unbind()
-        for peer, part in zip(self._peers.values(), parts, strict=True):
-            peer.expect(part.numpy().data)
+        nbytes = piece.nbytes
+        for peer, (_, memory) in zip(self._peers.values(), inboxes, strict=True):
+            peer.expect(memory[:nbytes])
         self._mesh.wait(flush=False)
-        for part in parts:
-            piece.add_(part.view(piece.dtype))
+        for tensor, _ in inboxes:
+            piece.add_(tensor if nbytes == WAKE_BYTES else tensor[: piece.numel()])
