@@ -1,7 +1,7 @@
 """A bucket is one flat buffer. Each of its parameters has a slot in it, whose view becomes `.grad`."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from operator import add, attrgetter
 from time import thread_time
@@ -11,6 +11,7 @@ import torch
 
 from gradhooks._torch.autograd import foreach_copy, storage_owners, tensor_owners
 from gradhooks.codecs.base import Payload
+from gradhooks.head_start import HeadStart
 from gradhooks.plan import summarize
 from gradhooks.transport.lane import Route, Stamp, Transfer
 
@@ -126,6 +127,7 @@ class Bucket:
         self.payload: Payload
         self._views: list[torch.Tensor] = []
         self.track = 0  # of its route
+        self.head_start: HeadStart | None = None
         self._last_planned = slots[-1].name
         self.reset()
 
@@ -176,10 +178,20 @@ class Bucket:
             slot.filled = True
         self.fill_seconds += thread_time() - began
 
-    def add_product(self, slot: Slot, left: torch.Tensor, right: torch.Tensor) -> None:
+    def add_product(
+        self, slot: Slot, left: torch.Tensor, right: torch.Tensor, may_leave: Callable[[], None]
+    ) -> None:
         """Like `add`, for the gradient `left @ right`, which never exists apart from the bucket."""
-        slot.view.addmm_(left, right, beta=int(slot.filled), alpha=self.scale)
+        view, beta, head = slot.view, int(slot.filled), self.head_start
         slot.filled = True
+        if head is None or not view.is_contiguous():
+            view.addmm_(left, right, beta=beta, alpha=self.scale)
+            may_leave()
+            return
+        with head.writing:
+            view[: head.rows].addmm_(left[: head.rows], right, beta=beta, alpha=self.scale)
+            may_leave()
+            view[head.rows :].addmm_(left[head.rows :], right, beta=beta, alpha=self.scale)
 
     def seal(self) -> None:
         """Bring in every dense gradient that has come, and zeros for the rest."""

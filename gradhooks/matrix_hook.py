@@ -84,8 +84,7 @@ class ProductTap:
             return
         left, right = (source.t(), grad) if self._edge.transpose is None else (grad.t(), source)
         hook.bucket.fill(hook.batch)  # whatever earlier passes left in .grad
-        hook.bucket.add_product(hook, left, right)
-        hook.took_dense_part()
+        hook.bucket.add_product(hook, left, right, hook.took_dense_part)
         self._skip = products.SkipWeightGradient(weight)
         self._skip.start()
 

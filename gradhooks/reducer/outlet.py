@@ -8,6 +8,7 @@ import torch
 
 from gradhooks.bucket import Bucket
 from gradhooks.codecs import Codec
+from gradhooks.head_start import HeadStart
 from gradhooks.reducer.comm_hook import CommHook
 from gradhooks.transport.base import Transport
 from gradhooks.transport.lane import Route, Stamp
@@ -42,6 +43,12 @@ class Outlet:
 
         return clock
 
+    def prepare(self, bucket: Bucket) -> None:
+        """A codec or a communication hook needs the whole bucket at once."""
+        table, plain = bucket.slots[0].parameter, self.codec is None and self.comm_hook is None
+        if plain and bucket.split == "tied" and table.is_cpu and table.dim() == 2:
+            bucket.head_start = HeadStart(table)
+
     def send(self, bucket: Bucket, is_last: bool, in_backward: bool) -> None:
         bucket.seal()
         if (hook := self.comm_hook) is None:
@@ -52,8 +59,14 @@ class Outlet:
 
     def _reduce(self, bucket: Bucket, busy_since: float | None, transport: Transport) -> None:
         transport.busy_since = busy_since
-        if self.codec is None:
-            transport.all_reduce(bucket.payload.buffer)
-        else:
+        buffer, head = bucket.payload.buffer, bucket.head_start
+        if self.codec is not None:
             self.codec.reduce(bucket.payload, transport)
+        elif head is None:
+            transport.all_reduce(buffer)
+        else:
+            transport.all_reduce(buffer[: head.numel])
+            if (waited := head.wait_for_rest()) and bucket.transfer is not None:
+                bucket.transfer.started += waited  # or the planner would take the link for slower than it is
+            transport.all_reduce(buffer[head.numel :])
         transport.busy_since = None

@@ -250,6 +250,7 @@ class Replica:
             buckets.append(
                 Bucket(index, slots, self.outlet.routes[slots[0].parameter.device], scale, planned.split)
             )
+            self.outlet.prepare(buckets[-1])
         self.gradients.use(buckets)
         self.plans += 1
         about = {"plan": self.plans - 1, "step": self.steps, "strategy": plan.strategy, "reason": reason}

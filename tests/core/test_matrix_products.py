@@ -1,5 +1,6 @@
 """A large matrix's gradient is computed in its bucket, and the result is the same."""
 
+import time
 from contextlib import nullcontext
 from unittest import mock
 
@@ -7,13 +8,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradhooks
 from gradhooks._torch import products
 from gradhooks.bucket import Bucket
-from tests.core.oracle import capture_steps, inner, no_sync, seeded, train_against_oracle
+from tests.core.oracle import (
+    assert_gradients,
+    capture_steps,
+    inner,
+    mean_gradients,
+    no_sync,
+    seeded,
+    train_against_oracle,
+)
 from tests.core.test_embedding_split import Language
 from tests.core.test_embedding_split import value as language_loss
 
@@ -207,8 +217,79 @@ def _inside(event, outer):
 
 def test_a_tied_heads_weight_gradient_is_computed_first_and_once(run):
     names, record = run(2, _products, Language, language_loss)[0]
-    assert names == ["aten::addmm_"] + ["aten::mm"] * 5  # three layers, and two products for each
+    assert names == ["aten::addmm_"] * 2 + ["aten::mm"] * 5  # six products, and the first in two parts
     assert record["buckets"][0]["last"] == "table.weight"
+
+
+def _dawdling(left_early, fail=False):
+    """Pause once a tied table's bucket may leave, so that its transfer overtakes the product."""
+    add_product = Bucket.add_product
+
+    def slowly(bucket, slot, left, right, may_leave):
+        def leave_and_pause():
+            may_leave()
+            head = bucket.head_start
+            left_early.append(bool(bucket.transfer and head and head.writing.locked()))
+            time.sleep(0.05)
+            if fail:
+                raise ValueError("between the parts")
+
+        add_product(bucket, slot, left, right, leave_and_pause)
+
+    return mock.patch.object(Bucket, "add_product", slowly)
+
+
+def _language_step(model, rank, step, device="cpu"):
+    language_loss(model, rank, step, device).backward()
+
+
+def _overtaken(rank, world, transport):
+    left_early = []
+    with _dawdling(left_early):
+        config = {"transport": transport}
+        train_against_oracle(rank, world, "cpu", _language_step, Language, config, atol=1e-6, rtol=1e-4)
+    return left_early
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp", "collective"])
+def test_a_tied_table_leaves_before_it_is_whole_and_waits_for_the_rest(run, transport):
+    assert run(3, _overtaken, transport) == [[False, True, True, True]] * 3
+
+
+def _assert_next_step_is_the_mean(model, rank, world, **tolerance):
+    model.zero_grad()
+    expected = mean_gradients(model.module, world, lambda net, r: _language_step(net, r, 9))
+    _language_step(model, rank, 9)
+    assert_gradients(model.module, expected, **tolerance)
+
+
+def _fails_between_parts(rank, world):
+    model = train_against_oracle(rank, world, "cpu", _language_step, Language, atol=1e-6, rtol=1e-4)
+    with _dawdling([], fail=rank == 1), pytest.raises(ValueError if rank else gradhooks.BackwardError):
+        _language_step(model, rank, 4)
+    _assert_next_step_is_the_mean(model, rank, world, atol=1e-6, rtol=1e-4)
+
+
+def test_a_failure_between_the_parts_is_raised_everywhere_and_the_loop_goes_on(run):
+    run(2, _fails_between_parts)
+
+
+def _pinned_split(rank, world, folder, codec):
+    plan = f"{folder}/{rank}.json"
+    train_against_oracle(rank, world, "cpu", _language_step, Language, atol=1e-6, rtol=1e-4).plan.save(plan)
+    config = {"strategy": {"plan": f"{folder}/0.json"}, "codec": codec}
+    model, left_early = gradhooks.DataParallel(Language(), config=config), []
+    if codec == "none":
+        model.register_comm_hook(None, allreduce_hook)
+    with _dawdling(left_early):
+        for _ in range(2):
+            _assert_next_step_is_the_mean(model, rank, world, atol=1e-4, rtol=1e-2)
+    return model.plan.buckets[0].split, left_early
+
+
+@pytest.mark.parametrize("codec", ["fp16", "none"])
+def test_a_codec_or_a_communication_hook_gets_a_pinned_split_whole(run, tmp_path, codec):
+    assert run(2, _pinned_split, str(tmp_path), codec) == [("tied", [False, False])] * 2
 
 
 def test_a_products_node_can_be_read_and_made_to_skip_the_weight():
