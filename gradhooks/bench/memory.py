@@ -56,13 +56,21 @@ class _HostGauge:
             libc.mallopt(_M_MMAP_THRESHOLD, 64 << 10)
             libc.mallopt(_M_TRIM_THRESHOLD, 64 << 10)
             libc.malloc_trim(0)
-        self.idle = 0
+        self.idle = self._mapped = self._share = 0
         self.peak()
         self.idle = self.peak()
 
     def peak(self) -> int:
-        """The most resident since the last call, less code, with shared pages divided among ranks."""
+        """Collective. The most resident since the last call, less code, with shared memory divided equally.
+
+        The high-water mark includes the peers' buckets, as far as this rank had them mapped. That varies,
+        so what was mapped at the fuller end of the interval is taken out, and an equal share put in.
+        """
         text = Path("/proc/self/status").read_text() + Path("/proc/self/smaps_rollup").read_text()
         kib = {name: int(value) for name, value in re.findall(r"^(\w+):\s+(\d+) kB", text, re.MULTILINE)}
         Path("/proc/self/clear_refs").write_text("5")
-        return ((kib["VmHWM"] - kib["RssFile"] - kib["RssShmem"] + kib["Pss_Shmem"]) << 10) - self.idle
+        dist.all_reduce(shared := torch.tensor(kib["Pss_Shmem"]))
+        mapped, share = kib["RssShmem"], int(shared) // dist.get_world_size()
+        peak = kib["VmHWM"] - kib["RssFile"] - max(mapped, self._mapped) + max(share, self._share)
+        self._mapped, self._share = mapped, share
+        return (peak << 10) - self.idle
