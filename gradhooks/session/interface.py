@@ -1,9 +1,12 @@
 """The network interface and address at which peers on other hosts can reach this rank."""
 
+import fcntl
 import os
 import socket
 from contextlib import suppress
 from pathlib import Path
+
+_GET_IPV4_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 
 
 def control_interface() -> str | None:
@@ -29,6 +32,9 @@ def control_interface() -> str | None:
 def own_address(interface: str) -> tuple[socket.AddressFamily, str]:
     """The address that Gloo takes: the interface's, or else what the host's name resolves to."""
     if interface:
+        with suppress(OSError), socket.socket() as probe:  # the usual case, without psutil's memory
+            answer = fcntl.ioctl(probe, _GET_IPV4_ADDRESS, interface.encode().ljust(40, b"\0"))
+            return socket.AF_INET, socket.inet_ntoa(answer[20:24])
         import psutil
 
         found = [(each.family, each.address) for each in psutil.net_if_addrs().get(interface, ())]

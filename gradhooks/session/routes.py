@@ -23,6 +23,7 @@ from gradhooks.transport.thread_lane import ThreadLane
 from gradhooks.watchdog import Watchdog, report
 
 _TRACKS = 2  # while one transfer waits for a reply or a core, the other keeps the link busy
+_INBOX_SHARE = 0.023  # of the largest model's gradients for each track, so that both stay under 5%
 _SMALL_BROADCAST_BYTES = 256 << 10
 
 
@@ -44,6 +45,7 @@ class Routes:
         self._neighbours = next(ranks for ranks in self._hosts if control.rank in ranks)
         self._collective: dict[torch.device, Route] = {}
         self._direct: Route | None = None
+        self._most_bytes = 0
         self._shared: SharedMemory | str | None = None  # a string says why there is none
 
     def choose(self, device: torch.device, choice: str, nbytes: int) -> Route:
@@ -54,6 +56,7 @@ class Routes:
         if choice == "collective" or device.type != "cpu" or self._control.world == 1:
             return route
         route = self._direct = self._direct or self._connect_directly(route)
+        self._size_inboxes(route, nbytes)
         if len(self._hosts) == self._control.world:
             if choice == "shared_memory":
                 raise ConfigError('transport = "shared_memory" needs ranks that share a host, and no two do')
@@ -109,6 +112,12 @@ class Routes:
         with suppress(OSError):
             memory = arena.Arena(shared=False)
         return Route(gloo.lane, [Tcp(mesh, memory) for mesh in meshes if mesh])
+
+    def _size_inboxes(self, route: Route, nbytes: int) -> None:
+        self._most_bytes = max(self._most_bytes, nbytes)
+        for transport in route.transports:
+            if isinstance(transport, Tcp):
+                transport.limit_inboxes(int(self._most_bytes * _INBOX_SHARE))
 
     def _share_memory(self, everyone: Transport) -> SharedMemory | str:
         host: Host | None = None

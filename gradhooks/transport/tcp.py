@@ -8,6 +8,7 @@ from gradhooks.transport.mesh import WAKE_BYTES, FileSpan, Mesh
 
 _ONE_HOP_BYTES = 64 << 10  # up to this much traffic, latency costs more than sending the whole to everyone
 _NO_COPY_BYTES = 512 << 10  # from this size, a copy costs more than waiting for the peers' receipts
+_LEAST_PIECE_BYTES = 64 << 10
 
 Inbox = tuple[torch.Tensor, memoryview]  # one peer's piece, and the same memory as bytes
 
@@ -24,7 +25,13 @@ class Tcp(Transport):
     def __init__(self, mesh: Mesh, arena: Arena | None) -> None:
         self.rank, self.world = mesh.rank, mesh.world
         self._mesh, self._peers, self._arena = mesh, mesh.peers, arena
+        self._piece_bytes = WAKE_BYTES
         self._inboxes: dict[torch.dtype, list[Inbox]] = {}
+
+    def limit_inboxes(self, nbytes: int) -> None:
+        """Smaller pieces take more wakes, and give the same bits."""
+        pieces = nbytes // len(self._peers) // _LEAST_PIECE_BYTES
+        self._piece_bytes, self._inboxes = min(max(pieces, 1) * _LEAST_PIECE_BYTES, WAKE_BYTES), {}
 
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         large = numel * dtype.itemsize >= _NO_COPY_BYTES
@@ -90,7 +97,7 @@ class Tcp(Transport):
         for rank, peer in self._peers.items():
             peer.send(span(edges[rank], edges[rank + 1]))
         inboxes = self._inboxes_for(flat.dtype)
-        step, last = WAKE_BYTES // width, edges[self.rank + 1]
+        step, last = inboxes[0][0].numel(), edges[self.rank + 1]
         for start in range(edges[self.rank], last, step):
             end = min(start + step, last)
             self._add_incoming(flat[start:end], inboxes)
@@ -105,7 +112,9 @@ class Tcp(Transport):
     def _inboxes_for(self, dtype: torch.dtype) -> list[Inbox]:
         """Kept, because backward empties the caches between two wakes, and then every torch call is slow."""
         if dtype not in self._inboxes:
-            tensors = torch.empty(len(self._peers), WAKE_BYTES // dtype.itemsize, dtype=dtype, device="cpu")
+            tensors = torch.empty(len(self._peers), self._piece_bytes, dtype=torch.uint8, device="cpu").view(
+                dtype
+            )
             self._inboxes[dtype] = [(tensor, _memory(tensor)) for tensor in tensors]
         return self._inboxes[dtype]
 
@@ -115,5 +124,5 @@ class Tcp(Transport):
         for peer, (_, memory) in zip(self._peers.values(), inboxes, strict=True):
             peer.expect(memory[:nbytes])
         self._mesh.wait(flush=False)
-        for tensor, _ in inboxes:
-            piece.add_(tensor if nbytes == WAKE_BYTES else tensor[: piece.numel()])
+        for tensor, memory in inboxes:
+            piece.add_(tensor if nbytes == len(memory) else tensor[: piece.numel()])

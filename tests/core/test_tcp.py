@@ -67,6 +67,20 @@ def test_all_reduce_at_each_size_and_in_each_memory(world, dtype):
         assert all(torch.equal(result, expected) for result in on_each(transports, reduce))
 
 
+def test_ranks_with_smaller_inboxes_get_the_same_bits():
+    def reduce(transport):
+        tensor = torch.randn(900_001, generator=seeded(transport.rank))
+        transport.all_reduce(tensor)
+        return tensor
+
+    transports = connect(3)
+    expected = on_each(transports, reduce)[0]
+    for transport, nbytes in zip(transports, (0, 500_000, 1 << 30), strict=True):
+        transport.limit_inboxes(nbytes)
+    assert all(torch.equal(result, expected) for result in on_each(transports, reduce))
+    assert [t._inboxes[torch.float32][0][0].nbytes >> 10 for t in transports] == [64, 192, 1024]
+
+
 def test_rounded_sums_have_the_same_bits_on_every_rank_and_run():
     def reduce(transport):
         tensors = [torch.randn(n, generator=seeded(transport.rank)) for n in (100, 300_000)]
