@@ -1,7 +1,7 @@
 """A bucket is one flat buffer. Each of its parameters has a slot in it, whose view becomes `.grad`."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from operator import add, attrgetter
 from time import thread_time
@@ -37,6 +37,12 @@ def gradient_strides(parameter: torch.Tensor) -> tuple[int, ...]:
             return torch.empty(parameter.shape, device="meta").stride()
         expected *= size
     return parameter.stride()
+
+
+def interned(layouts: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """Equal ones become one object, which matters to a model of many small tensors."""
+    seen: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+    return [seen.setdefault(layout, layout) for layout in layouts]
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
@@ -119,7 +125,9 @@ class Bucket:
         self.slots = [slot for batch in self._batches for slot in batch.slots]
         for slot in slots:
             slot.bucket = self
-        self._layout = [(slot.parameter.shape, gradient_strides(slot.parameter)) for slot in self.slots]
+        self._layout = interned(
+            (slot.parameter.shape, gradient_strides(slot.parameter)) for slot in self.slots
+        )
         self.numel = sum(shape.numel() for shape, _ in self._layout)
         self.nbytes = self.numel * self.dtype.itemsize
         # Made at first use, when an older plan's memory is free again.

@@ -9,7 +9,7 @@ import torch
 
 from gradhooks._torch.autograd import module_tables
 from gradhooks._torch.ddp import ignored_names
-from gradhooks.bucket import gradient_dtype, gradient_strides
+from gradhooks.bucket import gradient_dtype, gradient_strides, interned
 from gradhooks.embedding_hook import is_large_table
 from gradhooks.errors import UnsupportedError
 
@@ -96,7 +96,8 @@ class Inventory:
         return list(map(_requires_grad, parameters)), list(map(torch.Tensor.data_ptr, parameters))
 
     def _layouts(self) -> dict[str, tuple[Any, ...]]:
-        return {name: (p.dtype, p.device, p.shape, p.stride()) for name, p in self.parameters.items()}
+        layouts = interned((p.dtype, p.device, p.shape, p.stride()) for p in self.parameters.values())
+        return dict(zip(self.parameters, layouts, strict=True))
 
 
 def describe_tensor(tensor: torch.Tensor) -> str:
