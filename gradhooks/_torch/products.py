@@ -40,8 +40,9 @@ def operands(node: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
     """The input and the weight of a running node, if both are at hand and the product was not scaled."""
     name = _KINDS[type(node).__name__][1]
     saved = getattr(node, f"_raw_saved_{name}"), node._raw_saved_mat2
-    # Checkpointing lets a tensor be unpacked only once.
-    if any(tensor.unpack_hook is not None for tensor in saved) or getattr(node, "_saved_alpha", 1) != 1:
+    # Checkpointing lets a tensor be unpacked only once. A torch that does not show such hooks may have them.
+    hooked = any(getattr(tensor, "unpack_hook", True) is not None for tensor in saved)
+    if hooked or getattr(node, "_saved_alpha", 1) != 1:
         return None
     weight = node._saved_mat2  # not saved if the input needs no gradient
     return None if weight is None else (getattr(node, f"_saved_{name}"), weight)
