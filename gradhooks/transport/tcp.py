@@ -26,12 +26,14 @@ class Tcp(Transport):
         self.rank, self.world = mesh.rank, mesh.world
         self._mesh, self._peers, self._arena = mesh, mesh.peers, arena
         self._piece_bytes = WAKE_BYTES
-        self._inboxes: dict[torch.dtype, list[Inbox]] = {}
+        self._scratch: torch.Tensor | None = None
+        self._inboxes: dict[torch.dtype, list[Inbox]] = {}  # views of the scratch
 
     def limit_inboxes(self, nbytes: int) -> None:
         """Smaller pieces take more wakes, and give the same bits."""
         pieces = nbytes // len(self._peers) // _LEAST_PIECE_BYTES
-        self._piece_bytes, self._inboxes = min(max(pieces, 1) * _LEAST_PIECE_BYTES, WAKE_BYTES), {}
+        self._piece_bytes = min(max(pieces, 1) * _LEAST_PIECE_BYTES, WAKE_BYTES)
+        self._scratch, self._inboxes = None, {}
 
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         large = numel * dtype.itemsize >= _NO_COPY_BYTES
@@ -112,10 +114,10 @@ class Tcp(Transport):
     def _inboxes_for(self, dtype: torch.dtype) -> list[Inbox]:
         """Kept, because backward empties the caches between two wakes, and then every torch call is slow."""
         if dtype not in self._inboxes:
-            tensors = torch.empty(len(self._peers), self._piece_bytes, dtype=torch.uint8, device="cpu").view(
-                dtype
-            )
-            self._inboxes[dtype] = [(tensor, _memory(tensor)) for tensor in tensors]
+            if self._scratch is None:
+                shape = len(self._peers), self._piece_bytes
+                self._scratch = torch.empty(shape, dtype=torch.uint8, device="cpu")
+            self._inboxes[dtype] = [(row.view(dtype), _memory(row)) for row in self._scratch]
         return self._inboxes[dtype]
 
     def _add_incoming(self, piece: torch.Tensor, inboxes: list[Inbox]) -> None:
