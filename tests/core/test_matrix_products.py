@@ -25,6 +25,7 @@ from tests.core.oracle import (
     train_against_oracle,
 )
 from tests.core.test_embedding_split import Language
+from tests.core.test_embedding_split import plain as language_step
 from tests.core.test_embedding_split import value as language_loss
 
 WIDTH = 1024  # a square float32 matrix of this width is just large enough
@@ -43,8 +44,8 @@ def linear(layer, x):
     return layer(x)
 
 
-def value(model, rank, step, use=linear, rows=(3,)):
-    return model(torch.randn(*rows, 8, generator=seeded(rank, step)), use).square().sum() / 100
+def value(model, rank, step, use=linear):
+    return model(torch.randn(3, 8, generator=seeded(rank, step)), use).square().sum() / 100
 
 
 def hooked_transpose(layer, x):
@@ -196,14 +197,14 @@ def test_what_watches_autograd_sees_what_it_always_does(run):
     run(2, _observers)
 
 
-def _products(rank, world, make, loss):
-    """The shapes that backward multiplied into, in order, and the last step's record."""
-    model = gradhooks.DataParallel(make())
+def _products(rank, world):
+    """The products that backward computed, in order, and the last step's record."""
+    model = gradhooks.DataParallel(Language())
     records = capture_steps(model)
     for step in range(2):
         model.zero_grad()
-        out = loss(model, rank, step, "cpu")
-        with torch.profiler.profile(record_shapes=True) as profile:
+        out = language_loss(model, rank, step, "cpu")
+        with torch.profiler.profile() as profile:
             out.backward()
     ops = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm_")]
     innermost = [op for op in ops if not any(other is not op and _inside(other, op) for other in ops)]
@@ -216,7 +217,7 @@ def _inside(event, outer):
 
 
 def test_a_tied_heads_weight_gradient_is_computed_first_and_once(run):
-    names, record = run(2, _products, Language, language_loss)[0]
+    names, record = run(2, _products)[0]
     assert names == ["aten::addmm_"] * 2 + ["aten::mm"] * 5  # six products, and the first in two parts
     assert record["buckets"][0]["last"] == "table.weight"
 
@@ -239,15 +240,11 @@ def _dawdling(left_early, fail=False):
     return mock.patch.object(Bucket, "add_product", slowly)
 
 
-def _language_step(model, rank, step, device="cpu"):
-    language_loss(model, rank, step, device).backward()
-
-
 def _overtaken(rank, world, transport):
     left_early = []
     with _dawdling(left_early):
         config = {"transport": transport}
-        train_against_oracle(rank, world, "cpu", _language_step, Language, config, atol=1e-6, rtol=1e-4)
+        train_against_oracle(rank, world, "cpu", language_step, Language, config, atol=1e-6, rtol=1e-4)
     return left_early
 
 
@@ -258,15 +255,15 @@ def test_a_tied_table_leaves_before_it_is_whole_and_waits_for_the_rest(run, tran
 
 def _assert_next_step_is_the_mean(model, rank, world, **tolerance):
     model.zero_grad()
-    expected = mean_gradients(model.module, world, lambda net, r: _language_step(net, r, 9))
-    _language_step(model, rank, 9)
+    expected = mean_gradients(model.module, world, lambda net, r: language_step(net, r, 9, "cpu"))
+    language_step(model, rank, 9, "cpu")
     assert_gradients(model.module, expected, **tolerance)
 
 
 def _fails_between_parts(rank, world):
-    model = train_against_oracle(rank, world, "cpu", _language_step, Language, atol=1e-6, rtol=1e-4)
+    model = train_against_oracle(rank, world, "cpu", language_step, Language, atol=1e-6, rtol=1e-4)
     with _dawdling([], fail=rank == 1), pytest.raises(ValueError if rank else gradhooks.BackwardError):
-        _language_step(model, rank, 4)
+        language_step(model, rank, 4, "cpu")
     _assert_next_step_is_the_mean(model, rank, world, atol=1e-6, rtol=1e-4)
 
 
@@ -276,7 +273,7 @@ def test_a_failure_between_the_parts_is_raised_everywhere_and_the_loop_goes_on(r
 
 def _pinned_split(rank, world, folder, codec):
     plan = f"{folder}/{rank}.json"
-    train_against_oracle(rank, world, "cpu", _language_step, Language, atol=1e-6, rtol=1e-4).plan.save(plan)
+    train_against_oracle(rank, world, "cpu", language_step, Language, atol=1e-6, rtol=1e-4).plan.save(plan)
     config = {"strategy": {"plan": f"{folder}/0.json"}, "codec": codec}
     model, left_early = gradhooks.DataParallel(Language(), config=config), []
     if codec == "none":
