@@ -1,0 +1,125 @@
+#include "device/streams.h"
+
+#include <map>
+#include <thread>
+#include <utility>
+
+namespace sim {
+
+static auto& streams = immortal<std::vector<Stream*>>();
+static auto& default_streams = immortal<std::map<int, Stream*>>();
+
+Stream& new_stream(int device, int priority) {
+  auto* stream = new Stream;
+  stream->id = streams.size();
+  stream->device = device;
+  stream->priority = priority;
+  streams.push_back(stream);
+  return *stream;
+}
+
+Stream& stream_of(cudaStream_t handle, int device) {
+  if (handle && handle != cudaStreamLegacy && handle != cudaStreamPerThread)
+    return *reinterpret_cast<Stream*>(handle);
+  Stream*& stream = default_streams[device];
+  if (!stream) {
+    stream = &new_stream(device, 0);
+    stream->is_default = true;
+  }
+  return *stream;
+}
+
+void tick(Stream& stream) {
+  stream.clock.merge(seen_by_host);
+  stream.clock.advance(stream.id);
+}
+
+static void work(Stream* stream) {
+  Lock lock(mutex);
+  for (;;) {
+    changed.wait(lock, [&] { return !stream->queue.empty(); });
+    Job job = std::move(stream->queue.front());
+    lock.unlock();
+    job();
+    lock.lock();
+    stream->queue.pop_front();
+    changed.notify_all();
+  }
+}
+
+void enqueue_blocking(Stream& stream, Job job) {
+  stream.queue.push_back(std::move(job));
+  if (!std::exchange(stream.has_worker, true)) std::thread(work, &stream).detach();
+  changed.notify_all();
+}
+
+void enqueue_quick(Stream& stream, Job job) {
+  if (stream.queue.empty()) return job();
+  enqueue_blocking(stream, [job = std::move(job)] {
+    Lock lock(mutex);
+    job();
+  });
+}
+
+std::shared_ptr<Mark> record(Stream& stream) {
+  tick(stream);
+  auto mark = std::make_shared<Mark>(Mark{stream.clock, stream.id});
+  enqueue_quick(stream, [mark] {
+    mark->done = true;
+    mark->ms = now_ms();
+  });
+  return mark;
+}
+
+void wait(Stream& stream, const std::shared_ptr<Mark>& mark) {
+  stream.clock.merge(mark->clock);
+  if (mark->done) return;
+  enqueue_blocking(stream, [mark] {
+    Lock lock(mutex);
+    changed.wait(lock, [&] { return mark->done; });
+  });
+}
+
+void drain(Lock& lock, Stream& stream) {
+  changed.wait(lock, [&] { return stream.queue.empty() || sticky_error; });
+}
+
+void synchronize(Lock& lock, Stream& stream) {
+  ++counters[HOST_SYNCS];
+  drain(lock, stream);
+  seen_by_host.merge(stream.clock);
+}
+
+void synchronize(Lock& lock, const Mark& mark) {
+  ++counters[HOST_SYNCS];
+  changed.wait(lock, [&] { return mark.done || sticky_error; });
+  seen_by_host.merge(mark.clock);
+}
+
+void synchronize_device(Lock& lock) {
+  ++counters[HOST_SYNCS];
+  // Another thread may add a stream while this one waits, so the loop cannot hold an iterator.
+  for (size_t index = 0; index < streams.size(); ++index) {
+    Stream& stream = *streams[index];
+    if (stream.device != current_device) continue;
+    drain(lock, stream);
+    seen_by_host.merge(stream.clock);
+  }
+}
+
+bool query(Stream& stream) {
+  if (!stream.queue.empty()) return false;
+  seen_by_host.merge(stream.clock);
+  return true;
+}
+
+// The host learns of finished work only after a lag, as if the device ran behind it.
+bool query(const Mark& mark) {
+  if (!mark.done) return false;
+  bool known = seen_by_host.at(mark.stream) >= mark.clock.at(mark.stream);
+  if (!known && now_ms() < mark.ms + lag_ms()) return false;
+  seen_by_host.merge(mark.clock);
+  return true;
+}
+
+}  // namespace sim

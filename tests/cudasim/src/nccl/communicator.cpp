@@ -1,0 +1,144 @@
+// NCCL's calls that make, describe and end communicators.
+#include "nccl/communicator.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <random>
+#include <utility>
+
+#include "nccl/exchange.h"
+
+namespace sim::nccl {
+
+// Maps the rings, and waits for every rank to do so. A count of the ranks that have come follows them.
+static Ring* connect(const UniqueId& id, int size) {
+  size_t bytes = size * size * sizeof(Ring) + sizeof(std::atomic<int>);
+  int file = shm_open(id.name, O_CREAT | O_RDWR, 0600);
+  if (file < 0) return nullptr;
+  void* memory = MAP_FAILED;
+  if (!ftruncate(file, bytes)) memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  close(file);
+  if (memory == MAP_FAILED) return nullptr;
+  Ring* rings = static_cast<Ring*>(memory);
+  auto& arrived = *reinterpret_cast<std::atomic<int>*>(rings + size * size);
+  if (++arrived == size) shm_unlink(id.name);
+  while (arrived < size) usleep(1000);
+  return rings;
+}
+
+static Result refuse(const char* call) {
+  explain(std::string(call) + " is not simulated");
+  return INVALID_USAGE;
+}
+
+extern "C" {
+
+Result ncclGetUniqueId(UniqueId* id) {
+  std::random_device random;
+  *id = {};
+  snprintf(id->name, sizeof id->name, "/cudasim-%08x%08x", random(), random());
+  return SUCCESS;
+}
+
+Result ncclCommInitRankConfig(Communicator** made, int size, UniqueId id, int rank, const Config* config) {
+  Ring* rings = connect(id, size);
+  if (!rings) return SYSTEM_ERROR;
+  auto* comm = new Communicator;
+  comm->id = id;
+  comm->rank = rank;
+  comm->size = size;
+  comm->rings = rings;
+  if (config) comm->config = *config;
+  Lock lock(mutex);
+  comm->index = counters[COMMUNICATORS]++;
+  communicators.push_back(comm);
+  *made = comm;
+  return SUCCESS;
+}
+
+Result ncclCommInitRank(Communicator** made, int size, UniqueId id, int rank) {
+  return ncclCommInitRankConfig(made, size, id, rank, nullptr);
+}
+
+Result ncclCommInitRankScalable(Communicator** made, int size, int rank, int, const UniqueId* ids,
+                                const Config* config) {
+  return ncclCommInitRankConfig(made, size, ids[0], rank, config);
+}
+
+// With no config of its own, the child takes its parent's.
+Result ncclCommSplit(Communicator* parent, int color, int key, Communicator** made, const Config* config) {
+  struct Choice {
+    int color, key, rank;
+  };
+  Choice mine{color, key, parent->rank};
+  std::vector<Choice> all(parent->size);
+  auto sends = same_for_each(*parent, &mine, sizeof mine);
+  exchange(*parent, {"Split", UINT8}, sends, part_for_each(*parent, all.data(), sizeof mine));
+  UniqueId id{};
+  snprintf(id.name, sizeof id.name, "%.100s-%d-%d", parent->id.name, parent->splits++, color);
+  *made = nullptr;
+  if (color < 0) return SUCCESS;
+  int size = 0, rank = 0;
+  for (const Choice& other : all) {
+    if (other.color != color) continue;
+    ++size;
+    if (std::pair(other.key, other.rank) < std::pair(key, mine.rank)) ++rank;
+  }
+  return ncclCommInitRankConfig(made, size, id, rank, config ? config : &parent->config);
+}
+
+Result ncclCommAbort(Communicator* comm) {
+  if (comm) comm->aborted = true;
+  return SUCCESS;
+}
+
+Result ncclCommRevoke(Communicator* comm, int) { return ncclCommAbort(comm); }
+
+Result ncclCommFinalize(Communicator* comm) {
+  Lock lock(mutex);
+  if (std::shared_ptr<Mark> last = comm->last_call) synchronize(lock, *last);
+  return SUCCESS;
+}
+
+Result ncclCommDestroy(Communicator*) { return SUCCESS; }
+
+Result ncclCommGetAsyncError(Communicator*, Result* error) {
+  *error = SUCCESS;
+  return SUCCESS;
+}
+
+Result ncclCommCount(Communicator* comm, int* size) {
+  *size = comm->size;
+  return SUCCESS;
+}
+
+Result ncclCommUserRank(Communicator* comm, int* rank) {
+  *rank = comm->rank;
+  return SUCCESS;
+}
+
+Result ncclCommRegister(Communicator*, void* buffer, size_t, void** handle) {
+  *handle = buffer;
+  return SUCCESS;
+}
+
+Result ncclCommDeregister(Communicator*, void*) { return SUCCESS; }
+
+Result ncclMemAlloc(void** start, size_t bytes) { return cudaMalloc(start, bytes) ? CUDA_ERROR : SUCCESS; }
+Result ncclMemFree(void* start) { return cudaFree(start) ? CUDA_ERROR : SUCCESS; }
+
+// Without these, the real NCCL would be handed a simulated communicator, and crash.
+Result ncclCommGetUniqueId() { return refuse(__func__); }
+Result ncclCommGrow() { return refuse(__func__); }
+Result ncclCommMemStats() { return refuse(__func__); }
+Result ncclCommResume() { return refuse(__func__); }
+Result ncclCommShrink() { return refuse(__func__); }
+Result ncclCommSuspend() { return refuse(__func__); }
+Result ncclCommWindowRegister() { return refuse(__func__); }
+
+}  // extern "C"
+
+}  // namespace sim::nccl
