@@ -23,7 +23,6 @@ COLUMNS = (*STEP_COLUMNS, *OPTIONAL_COLUMNS, "has_buckets", "offset")
 
 _step_values = itemgetter(*STEP_COLUMNS)
 _pack = struct.Struct(f"{len(COLUMNS)}d").pack
-_decode = json.JSONDecoder().decode
 _NOTHING_SKIPPED = {"steps": 0, "step_ms": 0, "max_step_ms": 0}
 
 _NUMBER = (int, float)
@@ -51,14 +50,8 @@ DAMAGED = (ValueError, KeyError, TypeError, struct.error, RecursionError, Overfl
 
 
 def parse(line: bytes) -> dict[str, Any]:
-    """One record. A step's buckets, which are most of a file, are not read: `buckets` is a bool."""
-    cut = line.find(b',"buckets":[') if line.startswith(b'{"kind":"step",') else -1
-    # The shortcut holds if the buckets are the line's last field, and are closed just once.
-    if cut > 0 and line.endswith(b"]}\n") and line.find(b"]", cut) == len(line) - 3:
-        record = _decode(line[:cut].decode() + "}")
-        record["buckets"] = len(line) > cut + 15
-    else:
-        record = _decode(line.decode())
+    """One record. A step's buckets are checked only by `bucket_timings`, since few are ever used."""
+    record = json.loads(line)
     if not _fits(record, _SHAPES.get(record["kind"], {})):
         raise ValueError("a field is missing or of the wrong type")
     return record

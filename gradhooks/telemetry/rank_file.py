@@ -65,25 +65,31 @@ class RankFile:
 
     def _encode(self, record: Mapping[str, Any]) -> str:
         if record["kind"] == "step":
-            self._steps += 1 + (record["skipped"]["steps"] if "skipped" in record else 0)
-            buckets = self._charge("buckets", encoding.buckets(record["buckets"]))
-            return encoding.step_line(record, buckets)
+            return self._encode_step(record)
         allowance = _ALLOWANCE_OF.get(record["kind"], "events")
         if self._left(allowance) < 200:  # no line is shorter: spare the work of encoding it
             self.dropped[allowance] += 1
             return ""
-        return self._charge(allowance, encoding.line(record))
+        line = encoding.line(record)
+        return line if self._spend(allowance, len(line)) else ""
+
+    def _encode_step(self, record: Mapping[str, Any]) -> str:
+        """A step is always written, and its bucket timings while their allowance lasts."""
+        self._steps += 1 + (record["skipped"]["steps"] if "skipped" in record else 0)
+        bare = encoding.step_line({**record, "buckets": []})
+        whole = encoding.step_line(record) if record["buckets"] else bare
+        return whole if self._spend("buckets", len(whole) - len(bare)) else bare
 
     def _left(self, allowance: str) -> int:
         initial, per_step = ALLOWANCES[allowance]
         return initial + per_step * self._steps - self._spent[allowance]
 
-    def _charge(self, allowance: str, text: str) -> str:
-        if len(text) > self._left(allowance):
+    def _spend(self, allowance: str, nbytes: int) -> bool:
+        if nbytes > self._left(allowance):
             self.dropped[allowance] += 1
-            return ""
-        self._spent[allowance] += len(text)
-        return text
+            return False
+        self._spent[allowance] += nbytes
+        return True
 
     def _append(self, data: bytes) -> None:
         if not data:

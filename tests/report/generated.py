@@ -90,7 +90,7 @@ class Job:
             time=now - self.clock_offsets.get(rank, 0), forward_start=before, forward_wait=wait[rank]
         )
         record |= dict(forward_end=began, backward_start=began, backward_end=began + backward)
-        return encoding.step_line(record | {"exposed_ms": end - began - backward}, encoding.buckets(buckets))
+        return encoding.step_line(record | {"exposed_ms": end - began - backward, "buckets": buckets})
 
     def _preamble(self, rank):
         offset, config = self.clock_offsets.get(rank, 0), to_dict(load(self.config))

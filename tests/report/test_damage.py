@@ -32,6 +32,14 @@ def test_a_crash_shows_its_error_its_torn_line_and_the_rank_that_stopped(tmp_pat
     assert "Steps after 49 are missing for rank 1; others reach step 59" in out
 
 
+def test_the_order_and_spacing_of_fields_do_not_matter(tmp_path):
+    expected = summarize(Job().write(tmp_path)).to_json()
+    for path in folder.rank_files(tmp_path).values():
+        records = map(json.loads, path.read_text().splitlines())
+        path.write_text("".join(json.dumps(record, sort_keys=True) + "\n" for record in records))
+    assert summarize(tmp_path).to_json() == expected
+
+
 @pytest.mark.parametrize("gone", [0, 3])
 def test_a_missing_rank_is_named_and_the_others_are_still_judged(tmp_path, gone):
     folder.rank_file(Job(ranks=4, delay=late(2, 1)).write(tmp_path), gone).unlink()

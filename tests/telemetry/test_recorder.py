@@ -57,6 +57,19 @@ def test_records_come_back_as_they_were_emitted(tmp_path):
     assert json.loads((tmp_path / "run.json").read_text())["format"] == 1
 
 
+def test_a_steps_times_are_rounded_to_a_microsecond_and_new_fields_are_kept(tmp_path):
+    record = step(0, buckets=1, end=100 / 3) | {"time": 1.8e9 + 1 / 3, "note": "new"}
+    record["buckets"][0] |= {"ready": 2 / 3, "note": "new"}
+    one = recorder(tmp_path)
+    one.emit(record)
+    one.flush()
+    [written] = records(tmp_path, "step")
+    [timing] = written["buckets"]
+    assert (written["time"], written["end"], timing["ready"]) == (1800000000.333333, 33.333, 0.667)
+    assert written["note"] == timing["note"] == "new"
+    assert (record["end"], record["buckets"][0]["ready"]) == (100 / 3, 2 / 3)
+
+
 def test_wrappers_share_a_file_and_events_reach_every_file(tmp_path):
     first, second, elsewhere = recorder(tmp_path / "a"), recorder(tmp_path / "a"), recorder(tmp_path / "b")
     first.emit(step(0))
