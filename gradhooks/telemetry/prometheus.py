@@ -22,7 +22,7 @@ _GAUGES = [  # metric, key of `Stats.figures`, factor, help
     ("backward_seconds", "backward_ms", 1e-3, f"Backward without its wait, {_MEDIAN}"),
     ("exposed_seconds", "exposed_ms", 1e-3, f"Communication that backward did not hide, {_MEDIAN}"),
     ("exposed_ratio", "exposed_share", 1, "Exposed time over step time"),
-    ("buckets", "buckets", 1, "Buckets in the last step"),
+    ("buckets", "buckets", 1, "Buckets in the last step that timed them"),
     ("step_bytes", "bytes", 1, "Gradient bytes in the last step, before any codec"),
 ]
 _COUNTERS = [  # metric, attribute of `Stats`, factor, help

@@ -3,7 +3,7 @@
 from collections import deque
 from statistics import median
 
-from gradhooks.telemetry.records import StepRecord
+from gradhooks.telemetry.records import BucketTiming, StepRecord
 
 WINDOW = 100
 PHASES = ("step_ms", "before_forward_ms", "forward_ms", "backward_ms", "exposed_ms")
@@ -31,12 +31,13 @@ class Stats:
         self.steps = 0
         self.total_step_ms = self.total_exposed_ms = 0.0
         self._recent: deque[tuple[float, ...]] = deque(maxlen=WINDOW)
-        self._last: StepRecord | None = None
+        self._buckets: list[BucketTiming] = []  # of the latest step that timed them
+        self._extra_bytes = 0
 
     def add(self, record: StepRecord) -> None:
         times = phases(record)
+        self._buckets, self._extra_bytes = record["buckets"] or self._buckets, record["extra_bytes"]
         self._recent.append(times)
-        self._last = record
         self.model = record["model"]
         self.steps += 1
         self.total_step_ms += times[0]
@@ -49,11 +50,11 @@ class Stats:
             name: round(median(column), 3)
             for name, column in zip(PHASES, zip(*recent, strict=True), strict=True)
         }
-        buckets = self._last["buckets"] if self._last else []
+        buckets = self._buckets
         return {
             "steps": self.steps,
             **medians,
             "exposed_share": medians["exposed_ms"] / medians["step_ms"] if medians["step_ms"] else 0.0,
             "buckets": len(buckets),
-            "bytes": sum(b["bytes"] for b in buckets) + (self._last["extra_bytes"] if self._last else 0),
+            "bytes": sum(b["bytes"] for b in buckets) + self._extra_bytes,
         }

@@ -90,6 +90,14 @@ def test_stats_are_medians_of_recent_steps_and_need_no_folder():
     assert one.folder is None and one.stats().keys() == keys
 
 
+def test_stats_count_the_buckets_of_the_latest_step_that_timed_them():
+    one, seen = recorder(), []
+    for number, buckets in enumerate([0, 3, 0, 2, 0]):
+        one.emit(step(number, buckets) | {"extra_bytes": number})
+        seen.append((one.stats()["buckets"], one.stats()["bytes"]))
+    assert seen == [(0, 0), (3, 3001), (3, 3002), (2, 2003), (2, 2004)]
+
+
 def test_disabled_telemetry_makes_no_folder(tmp_path):
     one = recorder(tmp_path / "run", enabled=False)
     one.emit(step(0))
