@@ -1,5 +1,5 @@
 """Timings of each step, kept in memory and written to a run folder. docs/run-folder.md has the format."""
 
-from gradhooks.telemetry.recorder import Recorder, emit_all, flush_all
+from gradhooks.telemetry.recorder import Recorder, emit_all, flush_all, stop_writer
 
-__all__ = ["Recorder", "emit_all", "flush_all"]
+__all__ = ["Recorder", "emit_all", "flush_all", "stop_writer"]

@@ -88,9 +88,20 @@ def emit_all(record: Mapping[str, Any]) -> None:
 def flush_all() -> None:
     """Flush every recorder of this process. Also runs at exit."""
     if _writer.cache_info().currsize:
-        for sampler in _samplers.copy():
-            sampler.release()
+        _release_samplers()
         _writer().flush()
+
+
+def stop_writer() -> None:
+    """Flush every recorder, and end the writer's thread. The next record to be written starts it again."""
+    if _writer.cache_info().currsize:
+        _release_samplers()
+        _writer().stop()
+
+
+def _release_samplers() -> None:
+    for sampler in _samplers.copy():
+        sampler.release()
 
 
 @cache

@@ -12,7 +12,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gradhooks.config import TelemetryConfig
-from gradhooks.telemetry import Recorder, emit_all, flush_all, rank_file, sampling, writer
+from gradhooks.telemetry import Recorder, emit_all, flush_all, rank_file, sampling, stop_writer, writer
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +43,10 @@ def span(arg=None):
 def records(path, kind=None, rank=0):
     found = [json.loads(line) for line in (path / f"rank-{rank}.jsonl").read_text().splitlines()]
     return [record for record in found if kind in (None, record["kind"])]
+
+
+def writer_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "gradhooks-telemetry"]
 
 
 def test_records_come_back_as_they_were_emitted(tmp_path):
@@ -233,6 +237,107 @@ assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
     assert [record["kind"] for record in records(tmp_path)] == ["start", "step"]
+
+
+def test_stopping_flushes_and_ends_the_thread_and_a_record_starts_it_again(tmp_path):
+    one = recorder(tmp_path)
+    for number, emit in enumerate([one.emit, emit_all, one.emit]):
+        emit(span(number))
+        one.emit(step(2001 + number))  # the sampler holds it back
+        assert len(writer_threads()) == 1
+        stop_writer()
+        assert not writer_threads()
+        assert [r["kind"] for r in records(tmp_path)] == ["start", *["span", "step"] * (number + 1)]
+    for idle in (stop_writer, flush_all, one.flush):
+        idle()
+        assert not writer_threads()
+
+
+def test_records_that_race_with_stops_are_all_written_in_order(tmp_path):
+    one = recorder(tmp_path)
+
+    def emit():
+        for number in range(3000):
+            one.emit(span(number))
+            os.sched_yield()
+
+    emitter = threading.Thread(target=emit)
+    emitter.start()
+    while emitter.is_alive():
+        stop_writer()
+    stop_writer()
+    assert [record["arg"] for record in records(tmp_path, "span")] == list(range(3000))
+
+
+def test_a_stop_gives_up_on_a_hung_disk_and_what_follows_it_is_written(tmp_path, monkeypatch):
+    stop_writer()
+    entered, freed, written = (threading.Semaphore(0) for _ in range(3))
+    write = rank_file.RankFile.write
+
+    def slow_write(file, batch):
+        entered.release()
+        freed.acquire(timeout=60)
+        write(file, batch)
+        written.release()
+
+    monkeypatch.setattr(rank_file.RankFile, "write", slow_write)
+    monkeypatch.setattr(writer, "FLUSH_TIMEOUT", 0.05)
+    one = recorder(tmp_path)
+    one.emit(span(0))
+    stop_writer()
+    assert entered.acquire(timeout=60)
+    one.emit(span(1))
+    assert len(writer_threads()) == 1
+    freed.release(2)
+    assert written.acquire(timeout=60) and written.acquire(timeout=60)
+    assert [record["arg"] for record in records(tmp_path, "span")] == [0, 1]
+
+
+def test_with_no_thread_to_be_had_a_flush_writes(tmp_path, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    stop_writer()
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    one = recorder(tmp_path)
+    one.emit(step(0))
+    stop_writer()
+    assert len(records(tmp_path, "step")) == 1
+
+
+def test_a_finalizer_may_emit_while_the_thread_is_being_started(tmp_path, monkeypatch):
+    stop_writer()
+    one, start = recorder(tmp_path), threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: (one.emit(span(1)), start(thread)))
+    one.emit(span(0))
+    assert len(writer_threads()) == 1
+    stop_writer()
+    assert [record["arg"] for record in records(tmp_path, "span")] == [0, 1]
+
+
+def test_after_a_stop_exit_still_flushes_and_neither_a_fork_nor_shutdown_starts_a_thread(tmp_path):
+    script = f"""
+import atexit, os, sys, threading
+from gradhooks.config import TelemetryConfig
+from gradhooks.telemetry import Recorder, stop_writer
+one = Recorder(TelemetryConfig(dir={str(tmp_path)!r}), rank=0, world=1, run_id="run", clock_offset=0)
+one.emit({step(0)!r})
+stop_writer()
+one.emit({step(2001)!r})
+if os.fork() == 0:
+    one.flush()
+    sys.exit(threading.active_count() - 1)
+assert os.wait()[1] == 0
+class Late:
+    def __del__(self, emit=one.emit, stop=stop_writer):
+        emit({span()!r})
+        stop()
+late = Late()
+atexit._run_exitfuncs()
+stop_writer()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+    assert [record.get("step") for record in records(tmp_path)] == [None, 0, 2001]
 
 
 def test_prometheus_serves_on_loopback_at_the_port_plus_the_local_rank(monkeypatch, caplog):
