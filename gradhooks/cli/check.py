@@ -10,19 +10,8 @@ import typer
 
 from gradhooks.config import Config, plugins, to_dict, writing
 from gradhooks.config.layers import Layers, dotted
+from gradhooks.config.schema import KEYS
 from gradhooks.errors import ConfigError
-
-# The built-in strategies or codecs that read each key.
-_READ_BY = {
-    "strategy.bucket_size": ("auto", "size"),
-    "strategy.depth": ("layer",),
-    "strategy.groups": ("groups",),
-    "strategy.split_embeddings": ("auto",),
-    "strategy.options": (),
-    "codec.block_size": ("int8",),
-    "codec.rank": ("powersgd",),
-    "codec.options": (),
-}
 
 
 def check(
@@ -65,14 +54,15 @@ def _without_effect(layers: Layers, config: Config) -> list[str]:
     """A message for each key that was changed from its default, and that nothing will read."""
     settings, defaults = dotted(to_dict(config)), dotted(to_dict(Config()))
     messages = []
-    for key, readers in _READ_BY.items():
+    for key, mark in KEYS.items():
+        warned_already = key == "strategy.groups" and "strategy.name" not in layers.given
+        if mark.used_by is None or settings[key] == defaults[key] or warned_already:
+            continue
         kind = key.partition(".")[0]
         name = settings[f"{kind}.name"]
-        warned_already = key == "strategy.groups" and "strategy.name" not in layers.given
-        if settings[key] == defaults[key] or warned_already:
-            continue
         if kind == "strategy" and config.strategy.plan:
-            messages.append(str(layers.error(key, "this has no effect while strategy.plan pins a plan.")))
-        elif name in plugins.BUILT_IN[kind] and name not in readers:
+            if "plan" not in mark.used_by:
+                messages.append(str(layers.error(key, "this has no effect while strategy.plan pins a plan.")))
+        elif name in plugins.BUILT_IN[kind] and name not in mark.used_by:
             messages.append(str(layers.error(key, f'this has no effect while {kind}.name is "{name}".')))
     return messages

@@ -2,38 +2,16 @@
 
 import difflib
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gradhooks.config import files, plugins, values
+from gradhooks.config import files, values
+from gradhooks.config.schema import KEYS, SECTIONS
 from gradhooks.errors import ConfigError
 
-PARSERS: dict[str, Callable[[Any], Any]] = {
-    "transport": values.choice("auto", "collective", "shared_memory"),
-    "overlap": values.boolean,
-    "strategy.name": partial(plugins.canonical, "strategy"),
-    "strategy.bucket_size": values.size,
-    "strategy.depth": values.integer(0, 100),
-    "strategy.groups": values.groups,
-    "strategy.split_embeddings": values.boolean,
-    "strategy.plan": values.optional(values.path),
-    "strategy.options": values.options,
-    "codec.name": partial(plugins.canonical, "codec"),
-    "codec.block_size": values.integer(8, 65536),
-    "codec.rank": values.integer(1, 1024),
-    "codec.options": values.options,
-    "telemetry.enabled": values.boolean,
-    "telemetry.dir": values.optional(values.path),
-    "telemetry.prometheus_port": values.optional(values.integer(1, 65535)),
-    "telemetry.prometheus_host": values.text,
-    "watchdog.warn_after": values.duration,
-    "watchdog.abort_after": values.duration,
-    "watchdog.check_weights_every": values.integer(0, 10**9, off=0),
+_SYNONYMS = {
+    mark.known_as: name.rpartition(".")[2] for name, mark in (KEYS | SECTIONS).items() if mark.known_as
 }
-SECTIONS = ("strategy", "codec", "telemetry", "watchdog")
-_SHORTHAND = {"strategy": "strategy.name", "codec": "codec.name", "telemetry": "telemetry.enabled"}
-_SYNONYMS = {"bucket_cap_mb": "bucket_size", "timeout": "abort_after", "compression": "codec", "type": "name"}
 _MAX_PROBLEMS = 10
 
 
@@ -64,12 +42,17 @@ def flatten(data: Any, source: str) -> dict[str, Any]:
     return flat
 
 
+def holds_options(key: str) -> bool:
+    """Whether the key's value is a table of free-form settings, which sources merge entry by entry."""
+    return key in KEYS and KEYS[key].read is values.options
+
+
 def _entries(table: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     """Each dotted key with its value, however the source divides keys between tables and dots."""
     for spelled, value in table.items():
         parts = f"{prefix}{spelled}".split(".", 2)
         key = ".".join(map(values.fold, parts[:2]))
-        if len(parts) == 3 and key.endswith(".options"):  # a plugin's own keys keep their case
+        if len(parts) == 3 and holds_options(key):  # a plugin's own keys keep their case
             yield key, {parts[2]: value}
         elif len(parts) == 3:
             yield f"{key}.{parts[2]}", value
@@ -78,20 +61,21 @@ def _entries(table: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]
         elif isinstance(value, Mapping):
             yield from _entries(value, f"{key}.")
         elif value is not None:
-            yield _SHORTHAND.get(key, key), value
+            short_for = SECTIONS[key].short_for
+            yield f"{key}.{short_for}" if short_for else key, value
 
 
 def _add(flat: dict[str, Any], key: str, value: Any, source: str) -> None:
     if key in SECTIONS:
         raise ValueError(f"this is a section, with the keys {', '.join(_keys_of(key))}.")
-    if key not in PARSERS:
+    if key not in KEYS:
         raise ValueError(f"unknown key. {_advice(key)}")
-    parsed = PARSERS[key](value)
-    if key.endswith(".options") and not parsed.keys() & flat.get(key, {}).keys():
+    parsed = KEYS[key].read(value)
+    if holds_options(key) and not parsed.keys() & flat.get(key, {}).keys():
         parsed = flat.pop(key, {}) | parsed
     if key in flat:
         raise ValueError("this key is given twice.")
-    if key == "strategy.bucket_size" and parsed < 1024 and values.is_bare_number(value):
+    if KEYS[key].read is values.size and parsed < 1024 and values.is_bare_number(value):
         advice = f'Did you mean "{parsed} MiB"? If not, write "{parsed} B".'
         warnings.warn(
             f"{source}: {key}: {parsed} means {parsed} bytes. {advice}", ConfigWarning, stacklevel=2
@@ -100,7 +84,9 @@ def _add(flat: dict[str, Any], key: str, value: Any, source: str) -> None:
 
 
 def _keys_of(section: str) -> list[str]:
-    return [key.partition(".")[2] for key in PARSERS if key.startswith(f"{section}.")]
+    """The names in a section, or with "" those at the top."""
+    places = (key.rpartition(".") for key in KEYS | SECTIONS)
+    return [name for home, _, name in places if home == section]
 
 
 def _advice(key: str) -> str:
@@ -108,9 +94,9 @@ def _advice(key: str) -> str:
     section, _, leaf = key[:80].rpartition(".")
     nearest = _nearest(section, _SYNONYMS.get(leaf, leaf))
     advice = f'Did you mean "{nearest}"? ' if nearest else ""
-    if section and nearest in ("transport", "overlap"):
+    if section and nearest in KEYS and "." not in nearest:
         advice += "It goes above the first section. "
-    here = _keys_of(section) or ["transport", "overlap", *SECTIONS]
+    here = _keys_of(section) or _keys_of("")
     place = f"of [{section}]" if section in SECTIONS else "at the top"
     return f"{advice}The keys {place} are {', '.join(here)}."
 
@@ -121,5 +107,5 @@ def _nearest(section: str, leaf: str) -> str | None:
         near = 0.15 * difflib.SequenceMatcher(None, section, home).ratio()
         return difflib.SequenceMatcher(None, leaf, name).ratio() + near
 
-    nearest = max([*PARSERS, *SECTIONS], key=likeness)
+    nearest = max(KEYS | SECTIONS, key=likeness)
     return nearest if likeness(nearest) >= 0.65 else None

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from gradhooks.config import files, values
-from gradhooks.config.keys import SECTIONS, ConfigWarning, flatten
-from gradhooks.config.schema import CodecConfig, Config, StrategyConfig, TelemetryConfig, WatchdogConfig
+from gradhooks.config.keys import ConfigWarning, flatten, holds_options
+from gradhooks.config.schema import KEYS, SECTIONS, Config, StrategyConfig, WatchdogConfig
 from gradhooks.errors import ConfigError
 
 ENVIRONMENT_VARIABLE = "GRADHOOKS_CONFIG"
@@ -24,20 +24,20 @@ class Layers:
         self.source: dict[str, str] = {}
 
     def add(self, data: Any, source: str, folder: Path | None = None) -> None:
-        """A relative plan is looked for in `folder`, or else in the working directory."""
+        """A relative input file is looked for in `folder`, or else in the working directory."""
         flat = flatten(data, source)
-        if flat.get("strategy.plan"):
-            flat["strategy.plan"] = os.path.abspath(os.path.join(folder or "", flat["strategy.plan"]))
+        for key, path in _input_files(flat).items():
+            flat[key] = os.path.abspath(os.path.join(folder or "", path))
         self.update(flat, source)
 
     def update(self, flat: Mapping[str, Any], source: str) -> None:
         """Dotted keys whose values have been parsed already."""
         for key, value in flat.items():
-            self.given[key] = self.given.get(key, {}) | value if key.endswith(".options") else value
+            self.given[key] = self.given.get(key, {}) | value if holds_options(key) else value
             self.source[key] = source
 
     def add_config(self, config: Config) -> None:
-        self.add(_with_size_unit(to_dict(config)), "config")
+        self.add(_with_size_unit(dotted(to_dict(config))), "config")
 
     def add_file(self, path: str | os.PathLike[str]) -> None:
         file = Path(os.path.expanduser(path))
@@ -62,18 +62,20 @@ class Layers:
 
     def build(self) -> Config:
         """The config, with defaults for the keys not given. Keys that contradict each other raise."""
-        tables = _nest(self.given)
-        strategy = StrategyConfig(**tables.pop("strategy", {}))
+        tables, defaults = nest(self.given), Config()
+        for name in SECTIONS.keys() & tables.keys():
+            tables[name] = dataclasses.replace(getattr(defaults, name), **tables[name])
+        config = Config(**tables)
+        self._check_groups(config.strategy)
+        return dataclasses.replace(config, watchdog=self._ordered(config.watchdog))
+
+    def _check_groups(self, strategy: StrategyConfig) -> None:
         if strategy.name == "groups" and not strategy.groups and not strategy.plan:
             example = '[["head.*"], ["*.bias"]]'
             raise self.error("strategy.name", f'"groups" needs patterns in strategy.groups, like {example}.')
         if strategy.groups and "strategy.name" not in self.given:
             message = self.error("strategy.groups", 'this has no effect without strategy.name = "groups".')
-            warnings.warn(str(message), ConfigWarning, stacklevel=2)
-        codec = CodecConfig(**tables.pop("codec", {}))
-        telemetry = TelemetryConfig(**tables.pop("telemetry", {}))
-        watchdog = self._ordered(WatchdogConfig(**tables.pop("watchdog", {})))
-        return Config(strategy=strategy, codec=codec, telemetry=telemetry, watchdog=watchdog, **tables)
+            warnings.warn(str(message), ConfigWarning, stacklevel=3)
 
     def _ordered(self, watchdog: WatchdogConfig) -> WatchdogConfig:
         """The warning must come first. If only the abort was set, the warning follows it down."""
@@ -91,12 +93,13 @@ class Layers:
 
     def as_json(self) -> dict[str, Any]:
         """Only the keys given, in sections."""
-        return _with_size_unit(_as_json(_nest(self.given)))
+        return _as_json(nest(_with_size_unit(self.given)))
 
     def require_plan(self) -> None:
-        plan = self.given.get("strategy.plan")
-        if plan and not os.path.isfile(plan):
-            raise self.error("strategy.plan", f"there is no file {plan}.")
+        """Raise unless each input file, such as a pinned plan, exists."""
+        for key, path in _input_files(self.given).items():
+            if not os.path.isfile(path):
+                raise self.error(key, f"there is no file {path}.")
 
 
 def load(
@@ -146,11 +149,11 @@ def first_difference(a: Mapping[str, Any], b: Mapping[str, Any]) -> tuple[str, A
     Ranks may differ in telemetry, and in where they keep a pinned plan, so those do not count.
     """
     ours, theirs = dotted(a), dotted(b)
+    on_both = _input_files(ours).keys() & _input_files(theirs).keys()
     for key in ours | theirs:
-        left, right = ours.get(key), theirs.get(key)
-        both_pinned = key == "strategy.plan" and left and right
-        if left != right and not key.startswith("telemetry.") and not both_pinned:
-            return key, left, right
+        section = SECTIONS.get(key.partition(".")[0])
+        if ours.get(key) != theirs.get(key) and key not in on_both and not (section and section.per_rank):
+            return key, ours.get(key), theirs.get(key)
     return None
 
 
@@ -163,7 +166,12 @@ def dotted(tables: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+def _input_files(flat: Mapping[str, Any]) -> dict[str, str]:
+    return {key: flat[key] for key, mark in KEYS.items() if mark.input_file and flat.get(key)}
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `dotted`."""
     tables: dict[str, Any] = {}
     for key, value in flat.items():
         section, _, name = key.rpartition(".")
@@ -179,12 +187,10 @@ def _as_json(value: Any) -> Any:
     return "never" if isinstance(value, float) and value == math.inf else value
 
 
-def _with_size_unit(tables: dict[str, Any]) -> dict[str, Any]:
+def _with_size_unit(flat: Mapping[str, Any]) -> dict[str, Any]:
     """Give a tiny size its unit, so that reading it again does not repeat the warning."""
-    strategy = tables.get("strategy")
-    if isinstance(strategy, dict) and strategy.get("bucket_size") in range(1, 1024):
-        strategy["bucket_size"] = f"{strategy['bucket_size']} B"
-    return tables
+    sizes = [key for key, mark in KEYS.items() if mark.read is values.size]
+    return {**flat} | {key: f"{flat[key]} B" for key in sizes if flat.get(key) in range(1, 1024)}
 
 
 def _setting_value(key: str, text: str) -> Any:

@@ -1,26 +1,68 @@
-"""Every config key, with its default. Sizes are bytes and durations are seconds."""
+"""Every config key, declared once. Sizes are bytes and durations are seconds.
 
-from dataclasses import dataclass, field
-from typing import Any
+To add a key, add a field at the end of its dataclass, and a row to docs/config.md. To add a section, add a
+dataclass, and a field for it at the end of `Config`. Reading, merging, writing and advice all go by `KEYS`
+and `SECTIONS`, which are gathered from the fields.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Annotated, Any, get_args
+
+from gradhooks.config import plugins, values
+
+
+@dataclass(frozen=True)
+class Key:
+    """Marks a field as a key."""
+
+    read: Callable[[Any], Any]
+    """Turns what a user wrote into the value, or raises `ValueError`. It holds the key's limits."""
+    used_by: tuple[str, ...] | None = None
+    """The built-in strategies or codecs that use it, and "plan" if a pinned plan does. None: all."""
+    known_as: str | None = None
+    """Another library's word for it, which an error's advice recognises."""
+    input_file: bool = False
+    """It names a file that must exist, relative to its config. Each rank may keep it anywhere."""
+
+
+@dataclass(frozen=True)
+class Section:
+    """Marks a field of `Config` as a table of keys."""
+
+    short_for: str | None = None
+    """The key that a plain value in the table's place sets, as in `codec = "int8"`."""
+    known_as: str | None = None
+    per_rank: bool = False
+    """Ranks may differ in it."""
 
 
 @dataclass(frozen=True)
 class StrategyConfig:
     """How gradients are packed into buckets."""
 
-    name: str = "auto"
+    name: Annotated[str, Key(partial(plugins.canonical, "strategy"), known_as="type")] = "auto"
     """auto, size, per_parameter, single, layer, groups, an entry point's name, or `module:Class`."""
-    bucket_size: int = 4 << 20
+
+    bucket_size: Annotated[int, Key(values.size, used_by=("auto", "size"), known_as="bucket_cap_mb")] = (
+        4 << 20
+    )
     """Where `size` closes a bucket, and where `auto` does until it has measured."""
-    depth: int = 0
-    """For `layer`: how many leading parts of a name make a layer. 0 is the parameter's own module."""
-    groups: tuple[tuple[str, ...], ...] = ()
-    """For `groups`: the name patterns of each bucket. The first match wins; the rest share a bucket."""
-    split_embeddings: bool = True
-    """For `auto`: send only the touched rows of a large embedding's lookup gradient."""
-    plan: str | None = None
+
+    depth: Annotated[int, Key(values.integer(0, 100), used_by=("layer",))] = 0
+    """How many leading parts of a name make a layer. 0 is the parameter's own module."""
+
+    groups: Annotated[tuple[tuple[str, ...], ...], Key(values.groups, used_by=("groups",))] = ()
+    """The name patterns of each bucket. The first match wins; the rest share a bucket."""
+
+    split_embeddings: Annotated[bool, Key(values.boolean, used_by=("auto",))] = True
+    """Send only the touched rows of a large embedding's lookup gradient."""
+
+    plan: Annotated[str | None, Key(values.optional(values.path), input_file=True)] = None
     """A saved plan to pin. It overrides the keys above."""
-    options: dict[str, Any] = field(default_factory=dict)
+
+    options: Annotated[dict[str, Any], Key(values.options, used_by=())] = field(default_factory=dict)
     """Free-form settings for a plugin."""
 
 
@@ -28,35 +70,47 @@ class StrategyConfig:
 class CodecConfig:
     """Lossy compression of gradients on the wire."""
 
-    name: str = "none"
+    name: Annotated[str, Key(partial(plugins.canonical, "codec"), known_as="type")] = "none"
     """none, bf16, fp16, int8, powersgd, an entry point's name, or `module:Class`."""
-    block_size: int = 256
-    """For `int8`: how many values share one scale."""
-    rank: int = 4
-    """For `powersgd`: the rank of the approximation."""
-    options: dict[str, Any] = field(default_factory=dict)
+
+    block_size: Annotated[int, Key(values.integer(8, 65536), used_by=("int8",))] = 256
+    """How many values share one scale."""
+
+    rank: Annotated[int, Key(values.integer(1, 1024), used_by=("powersgd",))] = 4
+    """The rank of the approximation."""
+
+    options: Annotated[dict[str, Any], Key(values.options, used_by=())] = field(default_factory=dict)
     """Free-form settings for a plugin."""
 
 
 @dataclass(frozen=True)
 class TelemetryConfig:
-    """What is recorded about each step. Ranks may differ in this section."""
+    """What is recorded about each step."""
 
-    enabled: bool = True
-    dir: str | None = None
+    enabled: Annotated[bool, Key(values.boolean)] = True
+    """Record each step's timings."""
+
+    dir: Annotated[str | None, Key(values.optional(values.path))] = None
     """The run folder. Unset: kept in memory only, unless a launcher names a folder."""
-    prometheus_port: int | None = None
+
+    prometheus_port: Annotated[int | None, Key(values.optional(values.integer(1, 65535)))] = None
     """Serve metrics on this port plus the local rank. Unset: off."""
-    prometheus_host: str = "127.0.0.1"
+
+    prometheus_host: Annotated[str, Key(values.text)] = "127.0.0.1"
+    """The address to serve them on."""
 
 
 @dataclass(frozen=True)
 class WatchdogConfig:
     """When waiting for a rank becomes a fault. A duration may be `never`, which is infinity."""
 
-    warn_after: float = 60.0
-    abort_after: float = 600.0
-    check_weights_every: int = 100
+    warn_after: Annotated[float, Key(values.duration)] = 60.0
+    """Say which rank is missing after this long."""
+
+    abort_after: Annotated[float, Key(values.duration, known_as="timeout")] = 600.0
+    """End the job after this long."""
+
+    check_weights_every: Annotated[int, Key(values.integer(0, 10**9, off=0))] = 100
     """Compare a checksum of the replicas' weights every this many steps. 0: never."""
 
 
@@ -64,11 +118,30 @@ class WatchdogConfig:
 class Config:
     """The whole configuration of one `DataParallel`."""
 
-    transport: str = "auto"
+    transport: Annotated[str, Key(values.choice("auto", "collective", "shared_memory"))] = "auto"
     """auto, collective (torch.distributed) or shared_memory (CPU ranks of one host)."""
-    overlap: bool = True
+
+    overlap: Annotated[bool, Key(values.boolean)] = True
     """False: reduce after backward."""
-    strategy: StrategyConfig = field(default_factory=StrategyConfig)
-    codec: CodecConfig = field(default_factory=CodecConfig)
-    telemetry: TelemetryConfig = field(default_factory=TelemetryConfig)
-    watchdog: WatchdogConfig = field(default_factory=WatchdogConfig)
+
+    strategy: Annotated[StrategyConfig, Section(short_for="name")] = field(default_factory=StrategyConfig)
+    codec: Annotated[CodecConfig, Section(short_for="name", known_as="compression")] = field(
+        default_factory=CodecConfig
+    )
+    telemetry: Annotated[TelemetryConfig, Section(short_for="enabled", per_rank=True)] = field(
+        default_factory=TelemetryConfig
+    )
+    watchdog: Annotated[WatchdogConfig, Section()] = field(default_factory=WatchdogConfig)
+
+
+def _declared(table: type, prefix: str = "") -> Iterator[tuple[str, Key | Section]]:
+    for member in fields(table):
+        kind, mark = get_args(member.type)
+        yield prefix + member.name, mark
+        if isinstance(mark, Section):
+            yield from _declared(kind, f"{member.name}.")
+
+
+KEYS = {name: mark for name, mark in _declared(Config) if isinstance(mark, Key)}
+"""By dotted name, such as `strategy.depth`."""
+SECTIONS = {name: mark for name, mark in _declared(Config) if isinstance(mark, Section)}

@@ -2,12 +2,18 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gradhooks.config import values
+from gradhooks.config.layers import dotted, nest
+from gradhooks.config.schema import KEYS
 
 SUFFIXES = (".toml", ".yaml", ".yml", ".json")
+_FORMAT_BY_READER: dict[object, Callable[[Any], str]] = {
+    values.size: values.format_size,
+    values.duration: values.format_duration,
+}
 
 
 def dumps(tables: Mapping[str, Any], suffix: str = ".toml") -> str:
@@ -26,16 +32,11 @@ def dumps(tables: Mapping[str, Any], suffix: str = ".toml") -> str:
 
 
 def _with_units(tables: Mapping[str, Any]) -> dict[str, Any]:
-    readable = {name: dict(value) if isinstance(value, Mapping) else value for name, value in tables.items()}
-    for section, key, format_value in (
-        ("strategy", "bucket_size", values.format_size),
-        ("watchdog", "warn_after", values.format_duration),
-        ("watchdog", "abort_after", values.format_duration),
-    ):
-        value = readable.get(section, {}).get(key)
-        if isinstance(value, int | float):
-            readable[section][key] = format_value(value)  # type: ignore[arg-type]
-    return readable
+    flat = dotted(tables)
+    for key, mark in KEYS.items():
+        if mark.read in _FORMAT_BY_READER and isinstance(flat.get(key), int | float):
+            flat[key] = _FORMAT_BY_READER[mark.read](flat[key])
+    return nest(flat)
 
 
 def _toml_lines(table: Mapping[str, Any]) -> str:

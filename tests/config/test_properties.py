@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gradhooks.config import CodecConfig, Config, StrategyConfig, WatchdogConfig, load, to_dict, writing
-from gradhooks.config.keys import PARSERS, SECTIONS
+from gradhooks.config.schema import KEYS, SECTIONS
 from gradhooks.errors import ConfigError
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradhooks.config.ConfigWarning")
@@ -34,14 +34,14 @@ configs = st.builds(
         abort_after=st.floats(600, 1e6) | st.just(float("inf")),
     ),
 )
-keys = st.sampled_from([*PARSERS, *SECTIONS, "name", "options"]) | st.text(max_size=5) | st.integers()
+keys = st.sampled_from([*KEYS, *SECTIONS, "name", "options"]) | st.text(max_size=5) | st.integers()
 anything = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.text("0123e.,_- mibs"),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
     max_leaves=6,
 )
 fragments = [
-    *PARSERS,
+    *KEYS,
     *"[]{}:=,\"'#&*!|>-?\t\n\\",
     ": ",
     " = ",

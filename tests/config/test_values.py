@@ -1,20 +1,56 @@
 import datetime
 import json
 import math
+import re
 import warnings
+from pathlib import Path
 
 import pytest
 
-from gradhooks.config import Config, ConfigWarning, StrategyConfig, load, to_dict
-from gradhooks.config.keys import PARSERS
+from gradhooks.config import (
+    CodecConfig,
+    Config,
+    ConfigWarning,
+    StrategyConfig,
+    TelemetryConfig,
+    WatchdogConfig,
+    load,
+    to_dict,
+)
 from gradhooks.config.layers import dotted
+from gradhooks.config.schema import KEYS
 from gradhooks.errors import ConfigError
 
 MIB = 1 << 20
 
 
-def test_every_key_of_the_schema_has_a_parser():
-    assert list(dotted(to_dict(Config()))) == list(PARSERS)
+def test_the_manual_lists_every_key_with_its_default():
+    manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
+    rows = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", manual, re.MULTILINE))
+    assert list(rows) == list(KEYS)
+    stated = {key: default.strip("`") for key, default in rows.items() if default.startswith("`")}
+    assert load(stated) == Config()
+    assert not any(value for key, value in dotted(to_dict(Config())).items() if key not in stated)
+
+
+def test_fields_keep_their_positions():
+    strategy = StrategyConfig("layer", 2048, 3, (("a",),), False, "/plan.json", {"k": 1})
+    sections = (
+        CodecConfig("int8", 64, 2, {}),
+        TelemetryConfig(False, "d", 9000, "::1"),
+        WatchdogConfig(1, 2, 3),
+    )
+    assert Config("collective", False, strategy, *sections) == load(
+        {
+            "transport": "collective",
+            "overlap": False,
+            "strategy": {"name": "layer", "bucket_size": 2048, "depth": 3, "groups": "a"}
+            | {"split_embeddings": False, "plan": "/plan.json", "options": {"k": 1}},
+            "codec": {"name": "int8", "block_size": 64, "rank": 2},
+            "telemetry": {"enabled": False, "dir": "d", "prometheus_port": 9000, "prometheus_host": "::1"},
+            "watchdog": {"warn_after": 1, "abort_after": 2, "check_weights_every": 3},
+        }
+    )
 
 
 @pytest.mark.parametrize(
@@ -69,6 +105,9 @@ def test_keys_in_any_case_and_shorthands():
             'strategy.buckt_size: unknown key. Did you mean "strategy.bucket_size"',
         ),
         ({"bucket_cap_mb": 25}, 'Did you mean "strategy.bucket_size"'),
+        ({"compression": "int8"}, 'Did you mean "codec"'),
+        ({"codec": {"type": "int8"}}, 'Did you mean "codec.name"'),
+        ({"zzz": 1}, "at the top are transport, overlap, strategy, codec, telemetry, watchdog"),
         ({"codec": {"overlap": True}}, "above the first section"),
         ({"strategy": "sise"}, 'strategy.name: "sise" is not a strategy. Did you mean "size"'),
         ({"codec": "int4"}, 'Did you mean "int8"'),
