@@ -46,7 +46,7 @@ class StrategyConfig:
     """auto, size, per_parameter, single, layer, groups, an entry point's name, or `module:Class`."""
 
     bucket_size: Annotated[int, Key(values.size, used_by=("auto", "size"), known_as="bucket_cap_mb")] = (
-        4 << 20
+        25 << 20
     )
     """Where `size` closes a bucket, and where `auto` does until it has measured."""
 
@@ -64,6 +64,9 @@ class StrategyConfig:
 
     options: Annotated[dict[str, Any], Key(values.options, used_by=())] = field(default_factory=dict)
     """Free-form settings for a plugin."""
+
+    early_products: Annotated[bool, Key(values.boolean, used_by=("auto", "plan"))] = True
+    """On CPU, compute a split, tied embedding's dense gradient first and straight into its bucket."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import tomllib
@@ -99,6 +100,22 @@ def test_check_prints_the_config_and_warnings(write):
     assert 'strategy.depth: this has no effect while strategy.name is "auto"' in result.stderr
     result = CliRunner().invoke(app, ["check", str(path), "--json", "--set", "codec=fp16"])
     assert json.loads(result.stdout)["codec"]["name"] == "fp16"
+
+
+@pytest.mark.parametrize(
+    ("setting", "unused"),
+    [
+        ("strategy=auto", []),
+        ("strategy=size", ["strategy.split_embeddings", "strategy.early_products"]),
+        ("strategy.plan=a.toml", ["strategy.split_embeddings"]),
+    ],
+)
+def test_check_knows_who_reads_a_key(write, monkeypatch, tmp_path, setting, unused):
+    write("a.toml", "[strategy]\nsplit_embeddings = false\nearly_products = false")
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(app, ["check", "a.toml", "--set", setting])
+    assert tomllib.loads(result.stdout)["strategy"]["early_products"] is False
+    assert re.findall(r"(\S+): this has no effect", result.stderr) == unused
 
 
 def test_check_fails_with_no_traceback_and_no_torch(write):
