@@ -1,6 +1,5 @@
 """Reads a TOML, YAML or JSON file into plain data, within limits of size and nesting."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -16,15 +15,20 @@ MAX_VALUES = 20_000
 TOO_DEEP = f"it nests deeper than the limit of {MAX_DEPTH} levels."
 TOO_MANY = f"it holds more than the limit of {MAX_VALUES:,} values."
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it begins with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _FORMATS = {".toml": "TOML", ".yaml": "YAML", ".yml": "YAML", ".json": "JSON"}
-_UNQUOTED = re.compile(r"(\s*[\w.-]+\s*=\s*)(\w[\w .:/-]*)(#.*)?")
-_MAX_UNQUOTED = 32
+
+# A string or a comment. Each pattern matches one that is never closed too, so a search takes linear time.
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_TOML_TEXT = "|".join(
+    (
+        r'"{3}(?:[^"\\]|\\[\s\S]|"(?!""))*+"{0,5}',
+        r"'{3}(?:[^']|'(?!''))*+'{0,5}",
+        _STRING,
+        r"'[^'\n]*+'?",
+        r"#.*",
+    )
+)
+_TOML_UNQUOTED = r"^(?P<key>[ \t]*+[\w.-]++[ \t]*+=[ \t]*+)(?P<word>\w[\w .:/-]*+)(?=[ \t]*+(?:#|$))"
 
 
 def read(path: Path) -> Any:
@@ -58,24 +62,23 @@ def check_limits(data: Any) -> None:
 
 
 def _decode(raw: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and raw[:2].count(0) == 1:  # UTF-16 without a mark
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not {encoding.upper()} text. Save the file as UTF-8.") from None
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise ValueError(
+            f"line {line} is not {error.encoding.upper()} text ({error.reason}). Save the file as UTF-8."
+        ) from None
     if "\0" in text:
         raise ValueError("it is not a text file.")
-    return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff")).replace("\xa0", " ")
+    return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
 
 
 def _guess_format(text: str) -> str:
     first = next((line for line in map(str.strip, text.split("\n")) if line and line[0] != "#"), "")
     if first.startswith("{"):
         return "JSON"
-    return "TOML" if re.match(r"""\[|[\w."' \t-]+=""", first) else "YAML"
+    return "TOML" if re.match(r"""\[|[\w."'\s-]+=""", first) else "YAML"
 
 
 def _parse(text: str, language: str) -> Any:
@@ -97,32 +100,45 @@ def syntax_error(language: str, text: str, line: int, reason: str) -> ValueError
 
 
 def _parse_toml(text: str) -> Any:
-    if re.search(r"(?:\.[^.\n=,]++){200}", text):  # tomllib takes quadratic time over a dotted key
+    # tomllib takes quadratic time over a dotted key.
+    if re.search(r"(?:\.[^.\n=,]++){200}", re.sub(_TOML_TEXT, "_", text)):
         raise ValueError(TOO_DEEP)
-    lines, repairs = text.split("\n"), 0
-    while True:
-        try:
-            return tomllib.loads("\n".join(lines))
-        except tomllib.TOMLDecodeError as error:
-            place = re.search(r"at line (\d+)", str(error))
-            line = int(place[1]) if place else len(text.rstrip().split("\n"))
-            reason = str(error).partition(" (at ")[0]
-        if reason.startswith(("Cannot overwrite", "Cannot declare")):
-            raise syntax_error("TOML", text, line, "this key is given twice")
-        unquoted = _UNQUOTED.fullmatch(lines[line - 1])
-        if not unquoted or repairs == _MAX_UNQUOTED:
-            raise syntax_error("TOML", text, line, reason)
-        # `overlap = False` and `bucket_size = 4 MiB` are not TOML, but each can mean only one thing.
-        word = unquoted[2].strip()
-        lines[line - 1] = unquoted[1] + (word.lower() if word.lower() in ("true", "false") else f'"{word}"')
-        repairs += 1
+    # Strings and comments are matched first, and put back as they are.
+    tidy = re.sub(f"({_TOML_TEXT})|\xa0", lambda match: match[1] or " ", text)
+    tidy = re.sub(
+        f"({_TOML_TEXT})|{_TOML_UNQUOTED}", lambda match: match[1] or _quoted(match), tidy, flags=re.M
+    )
+    try:
+        return tomllib.loads(tidy)
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = int(place[1]) if place else len(text.rstrip().split("\n"))
+        reason = str(error).partition(" (at ")[0]
+        twice = reason.startswith(("Cannot overwrite", "Cannot declare"))
+        raise syntax_error("TOML", text, line, "this key is given twice" if twice else reason) from None
+
+
+def _quoted(pair: re.Match[str]) -> str:
+    """`overlap = False` and `bucket_size = 4 MiB` are not TOML, but each can mean only one thing."""
+    word = pair["word"].strip()
+    try:
+        tomllib.loads(f"value = {word}")
+    except tomllib.TOMLDecodeError:
+        word = word.lower() if word.lower() in ("true", "false") else f'"{word}"'
+    return pair["key"] + word
 
 
 def _parse_json(text: str) -> Any:
+    tidy = re.sub(f"({_STRING})|\xa0", lambda match: _escape_tabs(match[1] or " "), text)
     try:
-        return json.loads(text, object_pairs_hook=_without_duplicates)
+        return json.loads(tidy, object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError as error:
         raise syntax_error("JSON", text, error.lineno, error.msg) from None
+
+
+def _escape_tabs(string: str) -> str:
+    """JSON takes a tab in a string only as an escape."""
+    return re.sub(r"(\\.)|\t", lambda match: match[1] or r"\t", string)
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

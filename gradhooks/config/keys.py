@@ -80,6 +80,9 @@ def _add(flat: dict[str, Any], key: str, value: Any, source: str) -> None:
         warnings.warn(
             f"{source}: {key}: {parsed} means {parsed} bytes. {advice}", ConfigWarning, stacklevel=2
         )
+    if padded := values.padded(parsed):
+        message = f"{values.show(padded)} begins or ends with a space, which counts as part of it."
+        warnings.warn(f"{source}: {key}: {message}", ConfigWarning, stacklevel=2)
     flat[key] = parsed
 
 

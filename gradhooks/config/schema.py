@@ -99,7 +99,7 @@ class TelemetryConfig:
     prometheus_port: Annotated[int | None, Key(values.optional(values.integer(1, 65535)))] = None
     """Serve metrics on this port plus the local rank. Unset: off."""
 
-    prometheus_host: Annotated[str, Key(values.text)] = "127.0.0.1"
+    prometheus_host: Annotated[str, Key(values.address)] = "127.0.0.1"
     """The address to serve them on."""
 
 

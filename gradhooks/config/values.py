@@ -153,13 +153,28 @@ def choice(*choices: str) -> Callable[[Any], str]:
 
 
 def text(value: Any) -> str:
+    """One line, as it is written. The line's end, which a YAML block scalar leaves, is no part of it."""
     if not isinstance(value, str):
         raise ValueError(f"{show(value)} is not text. Put it in quotes.")
     if not value.strip():
         raise ValueError("it is empty.")
-    if re.search(r"[\x00-\x1f]", value.strip()):
-        raise ValueError(f"{show(value)} holds a control character. Write a backslash as \\\\ or as /.")
-    return value.strip()
+    line = value.rstrip("\r\n")
+    if re.search(r"[\x00-\x1f]", line):
+        raise ValueError(
+            f"{show(value)} holds a tab or another control character. Write a backslash as \\\\ or as /."
+        )
+    return line
+
+
+def address(value: Any) -> str:
+    return text(value.strip() if isinstance(value, str) else value)
+
+
+def padded(value: Any) -> str | None:
+    """A path or a pattern in a parsed value that begins or ends with a space, if there is one."""
+    if isinstance(value, tuple):
+        return next(filter(None, map(padded, value)), None)
+    return value if isinstance(value, str) and value != value.strip() else None
 
 
 def path(value: Any) -> str:
@@ -178,7 +193,7 @@ def groups(value: Any) -> tuple[tuple[str, ...], ...]:
     elif isinstance(value, str):
         if value.lstrip().startswith("["):
             raise ValueError(f"{show(value)} is not a list. Put each pattern in quotes, and not the list.")
-        value = value.split(",") if value.strip() else []
+        value = [pattern.strip() for pattern in value.split(",")] if value.strip() else []
     if isinstance(value, list | tuple):
         buckets = [[bucket] if isinstance(bucket, str) else bucket for bucket in value]
         if all(isinstance(bucket, list | tuple) and bucket for bucket in buckets):

@@ -1,5 +1,6 @@
 """YAML without its traps: no alias bombs, no silent duplicates, and `010`, `1:30` and `no` stay text."""
 
+import math
 import re
 from typing import Any, ClassVar
 
@@ -7,8 +8,74 @@ import yaml
 
 from gradhooks.config.files import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, syntax_error
 
+_AS_LAYOUT = {"\t": " ", "\xa0": " "}
+_AS_TEXT = dict.fromkeys("\x85\u2028\u2029", "\ufffd")  # PyYAML would take these for line ends
 
-class _Loader(yaml.SafeLoader):
+
+class _BlankLoader(yaml.SafeLoader):
+    """Takes a tab or a no-break space for a space, but leaves quoted and block scalars as they are written.
+
+    The scanner finds its way with `peek` and copies text with `prefix`, so the document is never rewritten.
+    """
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        indents = re.findall(r"^([ \xa0]+)[^\s#]", text, re.MULTILINE)
+        self._tab = min(map(len, indents), default=4)  # among lines indented by spaces, a tab is one level
+        self._text_from: float = math.inf  # the column where layout ends and a scalar's own text begins
+
+    def peek(self, index: int = 0) -> str:
+        char = self.buffer[self.pointer + index]
+        return (_AS_LAYOUT if self.column < self._text_from else _AS_TEXT).get(char, char)
+
+    def prefix(self, length: int = 1) -> str:
+        text = self.buffer[self.pointer : self.pointer + length]
+        return text.translate(str.maketrans(_AS_LAYOUT)) if self.column < self._text_from else text
+
+    def forward(self, length: int = 1) -> None:
+        for char in self.buffer[self.pointer : self.pointer + length]:
+            self.pointer += 1
+            self.index += 1
+            if self.column >= self._text_from and char in _AS_TEXT:
+                self.column += 1
+            elif char in "\r\n\x85\u2028\u2029":
+                self.line, self.column = self.line + 1, 0
+            else:
+                self.column += self._tab - self.column % self._tab if char == "\t" else 1
+
+    def fetch_more_tokens(self) -> None:
+        self._text_from = math.inf
+        super().fetch_more_tokens()
+
+    def scan_flow_scalar(self, style: str) -> Any:
+        self._text_from = 0
+        return super().scan_flow_scalar(style)
+
+    def scan_block_scalar_indentation(self) -> tuple[list[str], int, Any]:
+        """Past the parent's column, a tab or a no-break space indents only a line that it began to indent."""
+        parent = max(self.indent, 0)
+        breaks, indent, indenting = [], 0, {" "}
+        while (char := self.buffer[self.pointer]) in {"\n", *indenting} or (
+            char in _AS_LAYOUT and self.column <= parent
+        ):
+            self.forward()
+            if char == "\n":
+                breaks.append(char)
+                indenting = {" "}
+            else:
+                indenting.add(char)
+                indent = max(indent, self.column)
+        self._text_from = max(indent, parent + 1)
+        return breaks, indent, self.get_mark()
+
+    def scan_block_scalar_breaks(self, indent: int) -> Any:
+        self._text_from = indent
+        found = super().scan_block_scalar_breaks(indent)
+        self.column = min(self.column, indent)  # a tab may reach past it
+        return found
+
+
+class _Loader(_BlankLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
@@ -43,9 +110,6 @@ def format_yaml(data: Any) -> str:
 
 def parse_yaml(text: str) -> Any:
     """The data of one YAML document, or a `ValueError` that names the line."""
-    indents = re.findall(r"^([ \t]+)[^\s#]", text, re.MULTILINE)
-    spaces = [len(indent) for indent in indents if "\t" not in indent]
-    text = text.expandtabs(min(spaces, default=4))  # among lines indented by spaces, a tab is one level
     try:
         _check_expansion(text)
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::gradhooks.config.ConfigWarning"
 quick = settings(deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck))
 
 words = st.text("abz019*.[]_-:#\"'\\é", min_size=1, max_size=8)
+blanks = st.text('a \t\n\r\xa0\x85\u2028#"', max_size=6)
 configs = st.builds(
     Config,
     overlap=st.booleans(),
@@ -25,7 +26,7 @@ configs = st.builds(
         CodecConfig,
         name=st.sampled_from(["none", "int8", "a.b:C"]),
         options=st.dictionaries(
-            words, words | st.just("1e3") | st.integers(-9, 9) | st.floats(-1e20, 1e20), max_size=3
+            words, words | blanks | st.just("1e3") | st.integers(-9, 9) | st.floats(-1e20, 1e20), max_size=3
         ),
     ),
     watchdog=st.builds(
@@ -42,7 +43,7 @@ anything = st.recursive(
 )
 fragments = [
     *KEYS,
-    *"[]{}:=,\"'#&*!|>-?\t\n\\",
+    *"[]{}:=,\"'#&*!|>-?\t\n\\\xa0\x85",
     ": ",
     " = ",
     "\n  ",
