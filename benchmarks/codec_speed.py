@@ -11,8 +11,8 @@ import torch
 
 from gradhooks import codecs
 from gradhooks.bench.workloads import ResNet18
+from gradhooks.comm.transport import Transport
 from gradhooks.config import CodecConfig
-from gradhooks.transport.base import Transport
 
 BUCKET_BYTES = 4 << 20
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gradhooks import fx as fx
+    from gradhooks.comm.startup import init as init
     from gradhooks.config import Config as Config
     from gradhooks.errors import BackwardError as BackwardError
     from gradhooks.errors import ConfigError as ConfigError
@@ -19,14 +20,13 @@ if TYPE_CHECKING:
     from gradhooks.errors import StallError as StallError
     from gradhooks.errors import UnevenInputsError as UnevenInputsError
     from gradhooks.errors import UnsupportedError as UnsupportedError
-    from gradhooks.grad_hook import register_grad_hook as register_grad_hook
     from gradhooks.handle import Handle as Handle
+    from gradhooks.hooks.grad_hooks import register_grad_hook as register_grad_hook
+    from gradhooks.hooks.reduce_hooks import register_reduce_hook as register_reduce_hook
     from gradhooks.op_hooks import ParamOpHook as ParamOpHook
     from gradhooks.op_hooks import use_hooks as use_hooks
     from gradhooks.parallel import DataParallel as DataParallel
     from gradhooks.plan import Plan as Plan
-    from gradhooks.reduce_hook import register_reduce_hook as register_reduce_hook
-    from gradhooks.startup import init as init
     from gradhooks.tracing import Tracer as Tracer
     from gradhooks.tracing import add_tracer as add_tracer
     from gradhooks.tracing import trace as trace
@@ -47,13 +47,13 @@ _NAMES = {
         "UnevenInputsError",
         "UnsupportedError",
     ],
-    "grad_hook": ["register_grad_hook"],
+    "hooks.grad_hooks": ["register_grad_hook"],
     "handle": ["Handle"],
     "op_hooks": ["ParamOpHook", "use_hooks"],
     "parallel": ["DataParallel"],
     "plan": ["Plan"],
-    "reduce_hook": ["register_reduce_hook"],
-    "startup": ["init"],
+    "hooks.reduce_hooks": ["register_reduce_hook"],
+    "comm.startup": ["init"],
     "tracing": ["Tracer", "add_tracer", "trace"],
 }
 _HOME = {name: module for module, names in _NAMES.items() for name in names}

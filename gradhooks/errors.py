@@ -1,6 +1,6 @@
 """The errors that gradhooks raises. docs/errors.md explains each."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class GradhooksError(RuntimeError):
@@ -49,3 +49,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
     listed = ", ".join(map(str, ordered[:8]))
     rest = f" and {len(ordered) - 8} more" if len(ordered) > 8 else ""
     return f"rank{'s' if len(ordered) != 1 else ''} {listed}{rest}"
+
+
+def contrast(values: Sequence[object]) -> str:
+    """'a on rank 0, but b on ranks 1, 2', from each rank's value."""
+    ranks: dict[str, list[int]] = {}
+    for rank, value in enumerate(values):
+        ranks.setdefault(str(value), []).append(rank)
+    return ", but ".join(f"{value} on {name_ranks(holders)}" for value, holders in list(ranks.items())[:4])

@@ -10,8 +10,6 @@ from typing import Any
 from gradhooks.errors import ConfigError
 
 FORMAT = 1
-SPLIT_FROM_BYTES = 1 << 20
-"""The smallest embedding table that is worth splitting."""
 _MAX_FILE_BYTES = 64 << 20
 
 

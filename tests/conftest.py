@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 
-from tests.ranks import Ranks
+from tests.ranks import SIMULATED, Ranks, gpu_env
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -18,16 +18,32 @@ def pools():
         pool.close()
 
 
+def _pooled(pools, key, make):
+    if key in pools and not pools[key].healthy:
+        pools.pop(key).close()
+    if key not in pools:
+        pools[key] = make()
+    return pools[key]
+
+
 @pytest.fixture
 def run(pools):
     """`run(world, function, *args)` calls `function(rank, world, *args)` on pooled Gloo ranks."""
 
     def run(world, function, *args, **kwargs):
-        if world in pools and not pools[world].healthy:
-            pools.pop(world).close()
-        if world not in pools:
-            pools[world] = Ranks(world)
-        return pools[world].run(function, *args, **kwargs)
+        return _pooled(pools, world, lambda: Ranks(world)).run(function, *args, **kwargs)
+
+    return run
+
+
+@pytest.fixture
+def run_nccl(pools):
+    """Like `run`, on pooled NCCL ranks, each with "cuda" as its device. The test must be marked `gpu`."""
+
+    def run(world, function, *args, **kwargs):
+        return _pooled(pools, ("nccl", world), lambda: Ranks(world, gpu_env(world))).run(
+            function, *args, **kwargs
+        )
 
     return run
 
@@ -38,37 +54,18 @@ def device(request):
 
 
 @pytest.fixture
-def run_on(device, run):
+def run_on(device, run, run_nccl):
     """Like `run`, on each kind of device. It calls `function(rank, world, device, *args)`."""
 
     def run_on(world, function, *args, **kwargs):
-        if device == "cpu":
-            return run(world, function, device, *args, **kwargs)
-        with Ranks(world, gpu_env(world)) as ranks:
-            return ranks.run(function, device, *args, **kwargs)
+        return (run if device == "cpu" else run_nccl)(world, function, device, *args, **kwargs)
 
     return run_on
 
 
-def gpu_env(world):
-    """Settings under which "cuda" is each rank's own GPU, or one GPU that NCCL takes for many hosts."""
-    import torch
-
-    if torch.cuda.device_count() >= world:
-        return {"TEST_BACKEND": "nccl", "TEST_GPU": "{rank}"}
-    from gradhooks.startup import nccl_as_own_host
-
-    return {
-        "TEST_BACKEND": "nccl",
-        "TEST_GPU": "0",
-        "NCCL_SOCKET_IFNAME": "lo",
-        **nccl_as_own_host("gradhooks-{rank}"),
-    }
-
-
 @pytest.fixture(autouse=True)
 def _one_gpu_test_at_a_time(request):
-    if request.node.get_closest_marker("gpu") is None:
+    if SIMULATED or request.node.get_closest_marker("gpu") is None:
         yield
         return
     with open(os.path.join(tempfile.gettempdir(), f"gradhooks-gpu-{os.getuid()}.lock"), "w") as lock:
@@ -84,6 +81,8 @@ def pytest_collection_modifyitems(items):
     missing = {"gpu": not torch.cuda.is_available(), "ray": find_spec("ray") is None}
     reasons = {"gpu": "needs a CUDA device", "ray": "needs Ray"}
     for item in items:
+        if SIMULATED and (limit := item.get_closest_marker("not_simulated")):
+            item.add_marker(pytest.mark.skip(reason=f"a limit of the simulator: {limit.args[0]}"))
         for marker, reason in reasons.items():
             if missing[marker] and item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=reason))

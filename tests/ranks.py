@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -11,9 +12,23 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 
 CONTEXT = multiprocessing.get_context("forkserver")
+# These take seconds to import. `test_closing.py` shows that nothing else depends on their being there.
 CONTEXT.set_forkserver_preload(
     ["torch", "torch._dynamo", "torch.distributed.optim", "gradhooks.parallel", "pytest"]
 )
+SIMULATED = os.environ.get("CUDASIM") == "1"
+
+
+def gpu_env(world):
+    """Settings under which "cuda" is each rank's own GPU, or one GPU that NCCL takes for many hosts."""
+    import torch
+
+    from gradhooks.comm.startup import nccl_as_own_host
+
+    if torch.cuda.device_count() >= world:
+        return {"TEST_BACKEND": "nccl", "TEST_GPU": "{rank}"}
+    shared = {"NCCL_SOCKET_IFNAME": "lo", **nccl_as_own_host("gradhooks-{rank}")}
+    return {"TEST_BACKEND": "nccl", "TEST_GPU": "0", **shared}
 
 
 @dataclass
@@ -51,6 +66,8 @@ def _serve(pipe, rank, world, folder, env, once):
         try:
             function, args, kwargs = pipe.recv()
             outcome = Outcome(function(rank, world, *args, **kwargs))
+            if SIMULATED and not once:  # a race that no later kernel has raised
+                sys.modules["cudasim_kernels"].raise_fault()
         except EOFError:
             return
         except BaseException as error:

@@ -7,7 +7,16 @@ import torch
 from torch.autograd.graph import Node, get_gradient_edge
 
 foreach_copy: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
-tensor_owners: Callable[[torch.Tensor], int] = torch.Tensor._use_count  # type: ignore[attr-defined]
+foreach_zero: Callable[[Sequence[torch.Tensor]], object] = torch._foreach_zero_  # type: ignore[assignment]
+unflatten: Callable[[torch.Tensor, list[torch.Tensor]], list[torch.Tensor]] = (
+    torch._utils._unflatten_dense_tensors
+)
+
+
+def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """The tensors' values one after another, in new memory. `unflatten` gives views of it in their shapes."""
+    flat = torch._utils._flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat
 
 
 def queue_callback(callback: Callable[[], None]) -> None:
@@ -40,6 +49,16 @@ def accumulator(parameter: torch.Tensor) -> Node:
 
 def is_accumulator(node: Node) -> bool:
     return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
+def node_hooks(node: Node) -> list[object]:
+    """The Python hooks that run before and after this node. Only a handle leads to their tables."""
+    hooks: list[object] = []
+    for handle in (node.register_prehook(print), node.register_hook(print)):
+        table: Any = handle.hooks_dict_ref()
+        handle.remove()
+        hooks += table.values()
+    return hooks
 
 
 def post_accumulate_hooks(parameter: torch.Tensor) -> dict[int, Any]:

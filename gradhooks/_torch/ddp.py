@@ -1,8 +1,7 @@
 """The private names through which Dynamo and `Join` deal with DistributedDataParallel."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,8 +43,17 @@ def join_settings(joinable: Any) -> tuple[bool, bool]:
     return joinable._join_config.enable, joinable._join_config.throw_on_early_termination
 
 
-@contextmanager
-def plain_torch() -> Iterator[None]:
+class plain_torch:
     """Hide gradhooks' own tensor operations from autograd and from the user's torch function modes."""
-    with torch.no_grad(), torch._C.DisableTorchFunction():
-        yield
+
+    __slots__ = ("_functions", "_grad")
+
+    def __enter__(self) -> None:
+        self._functions = torch._C.DisableTorchFunction()
+        self._functions.__enter__()
+        self._grad = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *exception: Any) -> None:
+        torch._C._set_grad_enabled(self._grad)
+        self._functions.__exit__(*exception)

@@ -1,12 +1,16 @@
 """Process-group backends, made directly so that the user's group names and counters stay as they are."""
 
 import ctypes
+import weakref
+from collections.abc import Callable
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import AllgatherOptions
+from torch.distributed import distributed_c10d
 
 Backend = Any
 Work = Any
@@ -24,11 +28,42 @@ def gloo_backend(store: dist.Store, rank: int, world: int, interface: str | None
     return gloo(store, rank, world, options)
 
 
-def nccl_backend(store: dist.Store, rank: int, global_ranks: list[int]) -> Backend:
+def nccl_backend(store: dist.Store, group: dist.ProcessGroup, timeout: float) -> Backend:
+    """One like the group's own, in class and options, on a communicator of its own."""
+    theirs: Any = group._get_backend(torch.device("cuda"))
+    theirs = getattr(theirs, "wrapped_pg", theirs)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it
     options = dist.ProcessGroupNCCL.Options()
-    options._timeout = _NO_TIMEOUT
-    options.global_ranks_in_group = global_ranks
-    return dist.ProcessGroupNCCL(store, rank, len(global_ranks), options)
+    given: Any = getattr(theirs, "options", None)
+    known = isinstance(given, dist.ProcessGroupNCCL.Options)
+    if known:
+        options.config, options.is_high_priority_stream = given.config, given.is_high_priority_stream
+    options._timeout = _as_timeout(timeout)
+    options.global_ranks_in_group = dist.get_process_group_ranks(group)
+    kind = type(theirs) if known else dist.ProcessGroupNCCL
+    return kind(store, group.rank(), group.size(), options)
+
+
+def set_timeout(backend: Backend, seconds: float) -> None:
+    (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(_as_timeout(seconds))
+
+
+def _as_timeout(seconds: float) -> timedelta:
+    return timedelta(seconds=min(seconds, _NO_TIMEOUT.total_seconds()))
+
+
+class _Ranks(dict[int, int]):
+    """A plain dict cannot be the target of a weak reference."""
+
+
+def on_destroy(group: dist.ProcessGroup, callback: Callable[[], object]) -> None:
+    """Call `callback` inside `destroy_process_group()`, whoever still holds the group.
+
+    torch has no hook for that. It does drop the group's entry in its table of ranks, which no one else holds.
+    """
+    table = distributed_c10d._world.pg_group_ranks
+    if group in table:
+        table[group] = table[group] if isinstance(table[group], _Ranks) else _Ranks(table[group])
+    weakref.finalize(table.get(group, group), callback)
 
 
 def keep_for_ever(backend: Backend) -> None:
@@ -48,10 +83,15 @@ def _with(options: Any, asynchronous: bool, **fields: object) -> Any:
     return options
 
 
-def all_reduce(
-    backend: Backend, tensor: torch.Tensor, asynchronous: bool, op: Any = dist.ReduceOp.SUM
-) -> Work:
-    return backend.allreduce([tensor], _with(dist.AllreduceOptions(), asynchronous, reduceOp=op))
+@cache
+def _reduce_options(asynchronous: bool, average: bool) -> Any:
+    return _with(
+        dist.AllreduceOptions(), asynchronous, reduceOp=dist.ReduceOp.AVG if average else dist.ReduceOp.SUM
+    )
+
+
+def all_reduce(backend: Backend, tensor: torch.Tensor, asynchronous: bool, average: bool = False) -> Work:
+    return backend.allreduce([tensor], _reduce_options(asynchronous, average))
 
 
 def all_gather(backend: Backend, out: torch.Tensor, tensor: torch.Tensor, asynchronous: bool) -> Work:

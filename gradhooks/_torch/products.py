@@ -48,19 +48,9 @@ def operands(node: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
     return None if weight is None else (getattr(node, f"_saved_{name}"), weight)
 
 
-def node_hooks(node: Node) -> list[object]:
-    """The Python hooks that run before and after this node. Only a handle leads to their tables."""
-    hooks: list[object] = []
-    for handle in (node.register_prehook(print), node.register_hook(print)):
-        table: Any = handle.hooks_dict_ref()
-        handle.remove()
-        hooks += table.values()
-    return hooks
-
-
 def dispatch_is_plain() -> bool:
-    """False under a dispatch mode, such as a FLOP counter, which expects to see autograd's own ops."""
-    return not torch._C._len_torch_dispatch_stack()
+    """False under autocast, which casts a node's operands, and under a mode such as a FLOP counter."""
+    return not torch._C._len_torch_dispatch_stack() and not torch.is_autocast_enabled("cpu")
 
 
 class SkipWeightGradient(TorchDispatchMode):

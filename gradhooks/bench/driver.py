@@ -13,7 +13,7 @@ from typing import Any
 import gradhooks
 from gradhooks.bench import link, results
 from gradhooks.bench.pool import Pool, cores
-from gradhooks.bench.spec import DEFAULT_STEPS, Contender, Job
+from gradhooks.bench.spec import DEFAULT_STEPS, HOST_TIME_STEPS, Contender, Job
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,24 @@ def run(
         for workload in benchmark.workloads:
             yield _run_workload(benchmark, workload, pool, progress)
         sys.stderr.write(pool.output())
+
+
+def run_host_time(
+    benchmark: Benchmark, progress: Callable[[str], None]
+) -> Generator[tuple[dict[str, Any], dict[str, Any]], None, None]:
+    """Like `run`, for the host's time on the CUDA path. The simulator, if it is there, skips its kernels."""
+    contenders, steps = benchmark.contenders, benchmark.steps or HOST_TIME_STEPS
+    with (
+        link.places(benchmark.ranks, benchmark.rate) as places,
+        contextlib.closing(Pool(places, {"CUDASIM_SKIP_KERNELS": "1"})) as pool,
+    ):
+        for workload in benchmark.workloads:
+            job = Job(
+                "host_time", workload, contenders, steps, "cuda", benchmark.compile, None, benchmark.batch
+            )
+            measured = pool.run(job, progress)
+            entry = results.summarize_host_time(workload, benchmark.ranks, contenders, measured)
+            yield _setting(benchmark) | measured["machine"], entry
 
 
 def _run_workload(

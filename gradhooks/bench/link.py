@@ -12,9 +12,9 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gradhooks.comm.startup import nccl_as_own_host
 from gradhooks.config import values
 from gradhooks.errors import ConfigError, UnsupportedError
-from gradhooks.startup import nccl_as_own_host
 
 _PACKAGES = {"ip": "iproute2", "tc": "iproute2", "unshare": "util-linux", "nsenter": "util-linux"}
 

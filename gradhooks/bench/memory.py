@@ -28,19 +28,21 @@ def measure(job: Job, device: torch.device) -> dict[str, Any]:
     for index in range(trainer.contender.warm_up):
         trainer.step(index)
         peaks.append(gauge.peak())
-    largest = torch.tensor([max(peaks), peaks[-1]], device=device)
+    largest = torch.tensor([max(peaks), peaks[-1], *gauge.reserved[-1:]], device=device)
     dist.all_reduce(largest, dist.ReduceOp.MAX)
-    return dict(zip(("peak_bytes", "steady_peak_bytes"), largest.tolist(), strict=True))
+    return dict(zip(("peak_bytes", "steady_peak_bytes", "reserved_bytes"), largest.tolist(), strict=False))
 
 
 class _DeviceGauge:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.idle = torch.cuda.memory_allocated(device)
+        self.reserved = [0]  # the most that the caching allocator has held so far, at each reading
 
     def peak(self) -> int:
         """The most that tensors held since the last call."""
         peak = torch.cuda.max_memory_allocated(self.device)
+        self.reserved.append(max(self.reserved[-1], torch.cuda.max_memory_reserved(self.device)))
         torch.cuda.reset_peak_memory_stats(self.device)
         return peak - self.idle
 
@@ -56,6 +58,7 @@ class _HostGauge:
             libc.mallopt(_M_MMAP_THRESHOLD, 64 << 10)
             libc.mallopt(_M_TRIM_THRESHOLD, 64 << 10)
             libc.malloc_trim(0)
+        self.reserved: list[int] = []
         self.idle = self._mapped = self._share = 0
         self.peak()
         self.idle = self.peak()

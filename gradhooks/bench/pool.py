@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gradhooks.bench.link import Place
@@ -26,7 +26,8 @@ def cores() -> int:
 
 
 class Pool:
-    def __init__(self, places: Sequence[Place]) -> None:
+    def __init__(self, places: Sequence[Place], env: Mapping[str, str] | None = None) -> None:
+        self._env = env or {}
         self.messages: queue.Queue[tuple[int, dict[str, Any]]] = queue.Queue()
         self.log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self.processes = [self._start(rank, len(places), place) for rank, place in enumerate(places)]
@@ -34,7 +35,13 @@ class Pool:
     def _start(self, rank: int, world: int, place: Place) -> subprocess.Popen[bytes]:
         env = {"OMP_NUM_THREADS": str(max(1, cores() // world))}
         env |= {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-        env |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world), **place.env}
+        env |= {
+            "RANK": str(rank),
+            "LOCAL_RANK": str(rank),
+            "WORLD_SIZE": str(world),
+            **place.env,
+            **self._env,
+        }
         ours, theirs = os.pipe()
         process = subprocess.Popen(
             [*place.prefix, sys.executable, "-u", "-m", "gradhooks.bench.rank", str(theirs)],

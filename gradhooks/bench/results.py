@@ -54,8 +54,20 @@ def _row(contender: Contender, measured: dict[str, Any]) -> dict[str, Any]:
         "quartiles_ms": [low, high],
         "peak_bytes": None,
         "steady_peak_bytes": None,
+        "reserved_bytes": None,
         **measured,
     }
+
+
+def summarize_host_time(
+    workload: str, ranks: int, contenders: Sequence[Contender], measured: dict[str, Any]
+) -> dict[str, Any]:
+    """One entry of the host-time table. A ratio is a contender's time over that of the quickest DDP."""
+    rows = [_row(contender, row) for contender, row in zip(contenders, measured["contenders"], strict=True)]
+    ddp = min((row["median_ms"] for row in rows if row["kind"] == "ddp"), default=None)
+    for row in rows:
+        row["over_ddp"] = ddp and row["median_ms"] / ddp
+    return {"workload": workload, "ranks": ranks, "contenders": rows}
 
 
 def hook_costs(entries: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from gradhooks.errors import ConfigError
 # Timed steps for each contender, chosen so that a workload takes about a minute on two cores.
 DEFAULT_STEPS = {
     "transformer": 15,
+    "gpt2": 15,
     "resnet18": 15,
     "tensors": 60,
     "distilgpt2": 9,
@@ -17,6 +18,9 @@ DEFAULT_STEPS = {
 }
 DEFAULT_WORKLOADS = ("transformer", "resnet18", "tensors")
 HOOK_WORKLOADS = ("hooks-1k", "hooks-10k")
+HOST_TIME_WORKLOADS = ("gpt2", "resnet18", "tensors")
+HOST_TIME_CONTENDERS = ("floor", "ddp-25", "gradhooks")
+HOST_TIME_STEPS = 300
 DEFAULT_BUCKETS_MIB = (1, 4, 25)
 
 
@@ -44,7 +48,7 @@ class Job:
     """One fresh process on each rank: it times all its contenders, or weighs its only one."""
 
     measure: str
-    """time or memory."""
+    """time, host_time or memory."""
     workload: str
     contenders: list[Contender]
     steps: int

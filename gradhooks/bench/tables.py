@@ -27,7 +27,9 @@ def print_workload(console: Console, entry: dict[str, Any], plans: bool) -> None
     rows = entry["contenders"]
     size = f"{entry['parameters']:,} tensors, {entry['bytes'] / 2**20:.3g} MiB, batch {entry['batch']}"
     console.print(f"\n{entry['workload']}: {size}, {len(rows[0]['step_ms'])} steps each", style="bold")
-    table = _table("contender", "median ms", "quartiles", "over floor", "DDP / this", "peak MiB", "steady")
+    memory = {"peak MiB": "peak_bytes", "steady": "steady_peak_bytes"}
+    memory |= {"reserved": "reserved_bytes"} if rows[0]["reserved_bytes"] else {}
+    table = _table("contender", "median ms", "quartiles", "over floor", "DDP / this", *memory)
     for row in rows:
         table.add_row(
             row["name"],
@@ -35,8 +37,7 @@ def print_workload(console: Console, entry: dict[str, Any], plans: bool) -> None
             "{:.1f}-{:.1f}".format(*row["quartiles_ms"]),
             _number(row["over_floor_ms"], "+.1f"),
             _number(row["speedup"].get("ddp"), ".3f"),
-            _number(row["peak_bytes"], ".1f", 2**20),
-            _number(row["steady_peak_bytes"], ".1f", 2**20),
+            *(_number(row[key], ".1f", 2**20) for key in memory.values()),
         )
     console.print(table)
     for row in rows:
@@ -59,6 +60,23 @@ def _verdict(row: dict[str, Any], best: dict[str, str]) -> str:
             f"{finding} (gap {row['weight_gap']:.1e}; of one step's gradients {row['gradient_gap']:.1e})"
         )
     return f"{row['name']}\n  speed: {', '.join(ratios) or 'nothing to compare with'}\n  weights: {weights}"
+
+
+def print_host_time(console: Console, entry: dict[str, Any]) -> None:
+    ranks, rows = entry["ranks"], entry["contenders"]
+    size = f"{ranks} rank{'s' * (ranks > 1)}, {len(rows[0]['step_ms'])} steps each"
+    console.print(f"\n{entry['workload']}: host time of forward and backward, {size}", style="bold")
+    table = _table("contender", "median ms", "quartiles", "this / DDP", "launches", "host syncs")
+    for row in rows:
+        table.add_row(
+            row["name"],
+            f"{row['median_ms']:.1f}",
+            "{:.1f}-{:.1f}".format(*row["quartiles_ms"]),
+            _number(row["over_ddp"], ".3f"),
+            f"{row['launches']:.1f}",
+            f"{row['host_syncs']:g}",
+        )
+    console.print(table)
 
 
 def print_hook_costs(console: Console, costs: Sequence[dict[str, Any]]) -> None:

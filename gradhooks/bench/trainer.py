@@ -3,6 +3,7 @@
 import os
 import time
 import types
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,21 +22,21 @@ class Trainer:
     """Every contender sees the same weights, batches and dropout at the same step."""
 
     def __init__(self, contender: Contender, job: Job, device: torch.device) -> None:
+        """Collective."""
         self.contender, self.device = contender, device
         self.net = workloads.build(job.workload, job.batch).to(device)
         if job.compile:
             _give_own_forward(self.net)
         if job.run_folder and contender.name == "gradhooks":
             os.environ["GRADHOOKS_RUN_DIR"] = job.run_folder
-        self.wrapper = _wrap(self.net, contender, device)
+        self.wrapper = _wrap(self.net, contender, job, device)
         os.environ.pop("GRADHOOKS_RUN_DIR", None)
         self.model = torch.compile(self.wrapper) if job.compile else self.wrapper
         self.optimizer = torch.optim.SGD(self.net.parameters(), lr=LEARNING_RATE)
 
     def step(self, index: int) -> float:
         """Run one step, which all ranks begin together, and return this rank's time in ms."""
-        generator = torch.manual_seed(index * dist.get_world_size() + dist.get_rank())
-        batch = [tensor.to(self.device) for tensor in self.net.batch(generator)]
+        batch = self.batch(index)
         dist.barrier()
         self._synchronize()
         start = time.perf_counter()
@@ -44,6 +45,10 @@ class Trainer:
         self.optimizer.step()
         self._synchronize()
         return (time.perf_counter() - start) * 1000
+
+    def batch(self, index: int) -> list[torch.Tensor]:
+        generator = torch.manual_seed(index * dist.get_world_size() + dist.get_rank())
+        return [tensor.to(self.device) for tensor in self.net.batch(generator)]
 
     def restore(self, state: dict[str, torch.Tensor]) -> None:
         """SGD has no state to restore. `load_state_dict` would take time quadratic in the layers."""
@@ -55,16 +60,21 @@ class Trainer:
             torch.cuda.synchronize(self.device)
 
 
-def _wrap(net: nn.Module, contender: Contender, device: torch.device) -> nn.Module:
+def _wrap(net: nn.Module, contender: Contender, job: Job, device: torch.device) -> nn.Module:
     if contender.kind == "floor":
         return net
-    device_ids = [device] if device.type == "cuda" else None
+    # All start from the same weights. DDP could not compare them where kernels are skipped.
+    options: dict[str, Any] = {"init_sync": job.measure != "host_time"}
+    options["device_ids"] = [device] if device.type == "cuda" else None
     if contender.kind == "gradhooks":
-        return DataParallel(net, device_ids=device_ids, config=contender.config)
+        # Wrappers on one group share a queue of buckets, and would have to guess whose turn it is.
+        several = sum(other.kind == "gradhooks" for other in job.contenders) > 1
+        group = dist.new_group() if several else None
+        return DataParallel(net, process_group=group, config=contender.config, **options)
     if contender.bucket_mib is None:
-        return DistributedDataParallel(net, device_ids=device_ids)
+        return DistributedDataParallel(net, **options)
     model = DistributedDataParallel(
-        net, device_ids=device_ids, bucket_cap_mb=contender.bucket_mib, gradient_as_bucket_view=True
+        net, bucket_cap_mb=contender.bucket_mib, gradient_as_bucket_view=True, **options
     )
     if contender.lossy:
         model.register_comm_hook(None, fp16_compress_hook)

@@ -37,14 +37,14 @@ class _Block(nn.Module):
 class Transformer(Workload):
     """A 51 MiB language model. As in distilgpt2, its tied embedding is 47% of the bytes."""
 
-    VOCABULARY, WIDTH, LENGTH = 16384, 384, 128
+    VOCABULARY, WIDTH, LENGTH, LAYERS = 16384, 384, 128, 4
     samples = 2
 
     def __init__(self) -> None:
         super().__init__()
         self.tokens = nn.Embedding(self.VOCABULARY, self.WIDTH)
         self.positions = nn.Embedding(self.LENGTH, self.WIDTH)
-        self.blocks = nn.Sequential(*(_Block(self.WIDTH, heads=6) for _ in range(4)))
+        self.blocks = nn.Sequential(*(_Block(self.WIDTH, heads=self.WIDTH // 64) for _ in range(self.LAYERS)))
         self.norm = nn.LayerNorm(self.WIDTH)
         self.head = nn.Linear(self.WIDTH, self.VOCABULARY, bias=False)
         self.head.weight = self.tokens.weight
@@ -57,6 +57,13 @@ class Transformer(Workload):
 
     def batch(self, generator: torch.Generator) -> Batch:
         return (torch.randint(self.VOCABULARY, (self.samples, self.LENGTH + 1), generator=generator),)
+
+
+class Gpt2(Transformer):
+    """GPT-2 small's shapes: 148 tensors, 475 MiB."""
+
+    VOCABULARY, WIDTH, LENGTH, LAYERS = 50257, 768, 1024, 12
+    samples = 1
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
@@ -156,6 +163,7 @@ class DistilGpt2(Workload):
 
 _WORKLOADS: dict[str, Callable[[], Workload]] = {
     "transformer": Transformer,
+    "gpt2": Gpt2,
     "resnet18": ResNet18,
     "tensors": lambda: SmallTensors(1000, width=64, rows=16),
     "distilgpt2": DistilGpt2,

@@ -13,8 +13,9 @@ from gradhooks.errors import ConfigError, GradhooksError
 if TYPE_CHECKING:
     from gradhooks.bench.driver import Benchmark
 
-_WORKLOADS = "Any of transformer, resnet18, tensors (the default three) and distilgpt2, with commas."
+_WORKLOADS = "Any of transformer, resnet18, tensors (the default three), gpt2 and distilgpt2, with commas."
 _CONTENDERS = "Any of floor, ddp, ddp-N (bucket views, N MiB), fp16-N (and its fp16 hook) and gradhooks."
+_HOST_TIME = "Measure what a step costs the host on the CUDA path, on GPUs or on the simulator."
 _VARIANT = "One more gradhooks contender, with these settings on top, such as 'overlap=false codec=bf16'."
 
 
@@ -39,6 +40,7 @@ def bench(
     batch: Annotated[
         int | None, Option(min=1, help="Samples on each rank, in place of the workload's.")
     ] = None,
+    host_time: Annotated[bool, Option("--host-time", help=_HOST_TIME)] = False,
 ) -> None:
     """Time gradhooks beside DDP and a floor that reduces nothing, interleaved in one run."""
     from gradhooks.bench import spec
@@ -49,6 +51,9 @@ def bench(
     if device.lower() not in (devices := ("auto", "cpu", "cuda")):
         raise ConfigError(f'--device: there is no "{device}". {values.suggest(device, devices)}')
     names = _names(contenders) or (["floor", "ddp", "gradhooks"] if hooks else [])
+    if host_time:
+        names = names or list(spec.HOST_TIME_CONTENDERS)
+        workloads = workloads or list(spec.HOST_TIME_WORKLOADS)
     chosen = spec.choose_contenders(names, combine(config, settings or []))
     chosen += [spec.ours(v, combine(config, [*(settings or []), *v.split()])) for v in variants or ()]
     benchmark = Benchmark(
@@ -63,14 +68,14 @@ def bench(
         out=out,
         batch=batch,
     )
-    _run_and_print(benchmark, plans, as_json)
+    _run_and_print(benchmark, host_time, plans, as_json)
 
 
 def _names(options: list[str] | None) -> list[str]:
     return " ".join(options or ()).lower().replace(",", " ").split()
 
 
-def _run_and_print(benchmark: "Benchmark", plans: bool, as_json: bool) -> None:
+def _run_and_print(benchmark: "Benchmark", host_time: bool, plans: bool, as_json: bool) -> None:
     from rich.console import Console
     from rich.text import Text
 
@@ -78,18 +83,26 @@ def _run_and_print(benchmark: "Benchmark", plans: bool, as_json: bool) -> None:
 
     console = Console(stderr=as_json, markup=False, highlight=False, emoji=False)
     entries: list[dict[str, Any]] = []
+    run = driver.run_host_time if host_time else driver.run
     # A spinner at the usual rate would take CPU time from the ranks.
     with (
         console.status("starting ranks", refresh_per_second=0.5) as status,
-        contextlib.closing(driver.run(benchmark, lambda text: status.update(Text(text)))) as finished,
+        contextlib.closing(run(benchmark, lambda text: status.update(Text(text)))) as finished,
     ):
         for setting, entry in finished:
             if not entries:
                 tables.print_setting(console, setting)
             entries.append(entry)
+            if host_time:
+                tables.print_host_time(console, entry)
+                continue
             tables.print_workload(console, entry, plans)
             if entry["telemetry"]:
                 console.print(f"telemetry: {entry['telemetry']}", soft_wrap=True)
+    if host_time:
+        if as_json:
+            typer.echo(json.dumps({"setting": setting, "host_time": entries}, indent=2))
+        return
     if costs := results.hook_costs(entries):
         tables.print_hook_costs(console, costs)
     if as_json:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from gradhooks.comm.transport import Transport
 from gradhooks.config.schema import CodecConfig
-from gradhooks.transport.base import Transport
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,9 @@ class Payload:
 class Codec(ABC):
     """Reduces a bucket in fewer bytes. Subclass it to write a plugin."""
 
+    capturable = False
+    """Whether `reduce` may be recorded into a CUDA graph. It then must keep no state between calls."""
+
     def __init__(self, config: CodecConfig) -> None:
         self.config = config
 
@@ -35,6 +38,15 @@ class Codec(ABC):
         Runs with autograd off, on the side stream or a side thread, so it must not read a CUDA value on
         the host. Two buckets may be in here at once, on different threads.
         """
+
+    def warm_up(self, payload: Payload, transport: Transport) -> None:
+        """On NCCL, make each kind of call that `reduce` will, at its size, and change no state."""
+        buffer = payload.buffer
+        shard = len(buffer) // transport.world
+        whole = buffer[: shard * transport.world]
+        transport.all_reduce(buffer)
+        transport.all_to_all(received := torch.empty_like(whole), whole)
+        transport.all_gather(received, whole[:shard])
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, such as error feedback, keyed by parameter so that it outlives a plan."""

@@ -5,12 +5,13 @@ import threading
 import torch
 
 from gradhooks.codecs.base import Codec, Payload
+from gradhooks.comm.transport import Transport
 from gradhooks.config import CodecConfig
-from gradhooks.transport.base import Transport
 
 
 class _Cast(Codec):
     dtype: torch.dtype
+    capturable = True
 
     def __init__(self, config: CodecConfig) -> None:
         super().__init__(config)
@@ -26,6 +27,9 @@ class _Cast(Codec):
         wire = self._scratch(buffer).copy_(buffer)
         transport.all_reduce(wire)
         buffer.copy_(wire)
+
+    def warm_up(self, payload: Payload, transport: Transport) -> None:
+        self.reduce(payload, transport)
 
     def _scratch(self, buffer: torch.Tensor) -> torch.Tensor:
         """CUDA's allocator reuses memory itself. On the host, a new large tensor means page faults."""

@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from gradhooks.codecs.base import Codec, Payload
+from gradhooks.comm.transport import Transport
 from gradhooks.config import CodecConfig
 from gradhooks.errors import ConfigError
-from gradhooks.transport.base import Transport
 
 Workspace = TypeVar("Workspace")
 
@@ -56,6 +56,9 @@ class FeedbackCodec(Codec, Generic[Workspace]):
             self._seen_this_step.update(payload.names)
             workspace = self._workspace(payload, transport)
         self._finite_this_step.append(self._exchange(payload.buffer, workspace, transport))
+
+    def warm_up(self, payload: Payload, transport: Transport) -> None:
+        type(self)(self.config).reduce(payload, transport)
 
     def _end_step(self) -> None:
         flags, self._finite_this_step = self._finite_this_step, []

@@ -16,7 +16,7 @@ import torch
 
 from gradhooks.codecs.base import Payload
 from gradhooks.codecs.feedback import FeedbackCodec, working_dtype
-from gradhooks.transport.base import Transport
+from gradhooks.comm.transport import Transport
 
 # Values in a tile. On the host it stays in cache; on a GPU it only bounds the scratch memory.
 HOST_TILE = 1 << 17

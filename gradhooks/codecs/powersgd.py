@@ -13,8 +13,8 @@ import torch
 
 from gradhooks.codecs.base import Payload
 from gradhooks.codecs.feedback import FeedbackCodec, host_copies, real_views, working_dtype
+from gradhooks.comm.transport import Transport
 from gradhooks.config import CodecConfig
-from gradhooks.transport.base import Transport
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 import gradhooks
+from gradhooks.comm.startup import nccl_as_own_host
 from gradhooks.demo import data
 from gradhooks.demo.model import LanguageModel, loss
-from gradhooks.startup import nccl_as_own_host
 
 BATCH = 8
 LEARNING_RATE = 3e-3

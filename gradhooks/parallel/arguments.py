@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from gradhooks.comm.startup import init
 from gradhooks.config import Config
 from gradhooks.errors import GradhooksError, UnsupportedError
-from gradhooks.startup import init
 
 WRAPPED_TWICE = (
     "this module is already wrapped in DataParallel or DistributedDataParallel, and wrapping it twice would "

@@ -7,9 +7,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from gradhooks._torch.ddp import plain_torch
+from gradhooks.comm.broadcast import broadcast
 from gradhooks.errors import GradhooksError, UnsupportedError
 from gradhooks.parallel.logging_data import LoggingData
-from gradhooks.reducer.broadcast import broadcast
 from gradhooks.reducer.replica import Replica
 
 
@@ -29,7 +29,7 @@ class ReducerSurface:
     def prepare_for_backward(self, outputs: object) -> None:
         """Synchronise the next backward, even if `require_backward_grad_sync` is off by then."""
         if (wrapper := self._wrapper()) is not None:
-            wrapper._replica().armed = True
+            wrapper._replica().expect_sync(True)
 
 
 class DDPSurface(DistributedDataParallel):
@@ -64,6 +64,7 @@ class DDPSurface(DistributedDataParallel):
         return self._replica().steps > 0
 
     def _get_ddp_logging_data(self) -> dict[str, Any]:
+        self._replica().log.read_steps()
         return self._logging_data.describe(self, self._replica())
 
     def _set_ddp_runtime_logging_sample_rate(self, sample_rate: int) -> None:
@@ -80,7 +81,7 @@ class DDPSurface(DistributedDataParallel):
 
     def _sync_buffers(self) -> None:
         with plain_torch():
-            broadcast(self._replica().session, self.modules_buffers)
+            broadcast(self._replica().comm, self.modules_buffers)
 
     def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
         from torch.distributed.algorithms.ddp_comm_hooks import default_hooks

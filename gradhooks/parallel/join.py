@@ -4,23 +4,22 @@ One round of `Join` is one synchronised backward, not one forward as under DDP. 
 forwards and several wrappers need no special care: a joined rank stands in for each backward as it comes.
 """
 
-import weakref
-
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from gradhooks._torch.ddp import join_settings, plain_torch
-from gradhooks.reducer import Reducer
-from gradhooks.reducer.broadcast import broadcast
+from gradhooks.comm.broadcast import broadcast
+from gradhooks.reducer.group import GroupReducer
 from gradhooks.reducer.replica import Replica
 
 
 class StandInHook(JoinHook):
-    def __init__(self, wrapper: Joinable, replica: Replica, reducer: Reducer, divide_by_active: bool) -> None:
+    def __init__(
+        self, wrapper: Joinable, replica: Replica, reducer: GroupReducer, divide_by_active: bool
+    ) -> None:
         super().__init__()
         self.divide_by_active = divide_by_active
         self._wrapper, self._replica, self._reducer = wrapper, replica, reducer
-        # `Join` owns this hook, so the context ends with it even if an exception skips post_hook.
-        reducer.join_hooks.append(weakref.ref(self))
+        reducer.open_join(self)
 
     @property
     def enabled(self) -> bool:
@@ -41,14 +40,13 @@ class StandInHook(JoinHook):
 
     def post_hook(self, is_last_joiner: bool) -> None:
         """Give every rank the weights of one that trained to the end."""
-        replica, session = self._replica, self._replica.session
-        self._reducer.join_hooks = [hook for hook in self._reducer.join_hooks if hook() not in (None, self)]
-        root = session.control.meet("the end of join", is_last_joiner).index(True)
-        replica.look()
+        replica, comm = self._replica, self._replica.comm
+        self._reducer.close_join(self)
+        root = comm.control.all_gather_object("the end of join", is_last_joiner).index(True)
+        replica.refresh()
         assert replica.inventory is not None
-        buffers = replica.inventory.buffers() if replica.wrapper.forward_sync_buffers else {}
-        replica.stash.drop()
         replica.drift.cancel()
-        replica.drift.optimizer_steps.clear()
+        replica.drift.take_optimizer_steps()
         with plain_torch():
-            broadcast(session, [*replica.inventory.parameters.values(), *buffers.values()], root)
+            broadcast(comm, [*replica.inventory.parameters.values(), *replica.synced_buffers()], root)
+            replica.buffer_sync.mark(replica.synced_buffers())

@@ -48,11 +48,14 @@ class LoggingData:
 
     def describe(self, wrapper: Any, replica: Replica) -> dict[str, Any]:
         backend = dist.get_backend(wrapper.process_group)
-        parameters = [hook.parameter for hook in replica.gradients.hooks]
-        names = [hook.name for hook in replica.gradients.hooks]
+        parameters, names, planner = (
+            replica.reducer.parameters,
+            replica.reducer.names,
+            replica.reducer.planner,
+        )
         data = {
-            "world_size": replica.session.world,
-            "rank": replica.session.rank,
+            "world_size": replica.comm.world,
+            "rank": replica.comm.rank,
             "iteration": 0,
             "module_name": type(wrapper.module).__name__,
             "backend_name": backend,
@@ -71,15 +74,13 @@ class LoggingData:
                 for key in ("", backend)
                 for name in _ENVIRONMENT.get(key, ())
             },
-            **_plan_data(
-                replica.planner.plan, names, [h.name for h in replica.planner.order], replica.steps > 0
-            ),
+            **_plan_data(planner.plan, names, [each.name for each in planner.parameters], replica.steps > 0),
             **self._latest,
         }
         if backend == "gloo":
             data["gloo_num_threads"] = 2 * len(os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
-        if replica.outlet.comm_hook is not None:
-            data["comm_hook"] = replica.outlet.comm_hook.name
+        if replica.comm_hook is not None:
+            data["comm_hook"] = replica.comm_hook.name
         if self.error is not None:
             data.update(has_error=1, error=self.error)
         return data

@@ -3,7 +3,6 @@
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,19 +14,20 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from gradhooks._torch import ddp
 from gradhooks._torch.autograd import in_backward
 from gradhooks._torch.capture import compiles_callees_only, never_compiled
-from gradhooks.bucket import Bucket
 from gradhooks.config import Config, load, to_dict
 from gradhooks.errors import ConfigError, GradhooksError, HookError, UnsupportedError
 from gradhooks.handle import Handle
+from gradhooks.health.drift import check_weights
+from gradhooks.hooks.comm_hooks import CommHook
 from gradhooks.parallel.arguments import WRAPPED_TWICE, check_module, choose_group, device_indices
 from gradhooks.parallel.ddp_surface import DDPSurface
 from gradhooks.parallel.join import StandInHook
 from gradhooks.parallel.logging_data import LoggingData
 from gradhooks.plan import Plan
-from gradhooks.reducer import Reducer, refuse_compiled_autograd
-from gradhooks.reducer.comm_hook import CommHook
-from gradhooks.reducer.forward import after_forward, before_forward, use_stashed_buffers
-from gradhooks.reducer.outlet import CODEC_AND_HOOK
+from gradhooks.reducer.bucket_reducer import CODEC_AND_HOOK
+from gradhooks.reducer.forward import after_forward, before_evaluation, before_forward, forward_ended
+from gradhooks.reducer.group import GroupReducer, refuse_compiled_autograd
+from gradhooks.reducer.module_reducer import ModuleReducer
 from gradhooks.reducer.replica import Replica
 from gradhooks.telemetry.records import StepRecord
 from gradhooks.tracing import trace
@@ -116,17 +116,17 @@ class DataParallel(DDPSurface):
 
     @compiles_callees_only
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        inputs, kwargs, scope = self._enter_forward(inputs, kwargs)
+        inputs, kwargs, outer, span = self._enter_forward(inputs, kwargs)
         try:
             output = _call(self.module, inputs, kwargs)
         except BaseException as error:
-            _leave(scope, error)
+            _fail_forward(outer, span, error)
             raise
-        _leave(scope, None)
-        return self._watch(output)
+        return self._leave_forward(outer, span, output)
 
     @never_compiled
-    def _enter_forward(self, inputs: Any, kwargs: Any) -> tuple[Any, Any, ExitStack]:
+    def _enter_forward(self, inputs: Any, kwargs: Any) -> tuple[Any, Any, Any, trace]:
+        """The start of a `with` block that is kept out of Dynamo's sight."""
         if self.device_ids:
             device = torch.device(self.device_type, self.device_ids[0])
             inputs, kwargs = ddp.inputs_to_device(inputs, kwargs, device)
@@ -135,16 +135,15 @@ class DataParallel(DDPSurface):
             raise UnsupportedError(WRAPPED_TWICE)
         if not in_backward():  # else a checkpoint is recomputing it
             self._prepare()
-        scope = ExitStack()
-        scope.enter_context(trace("gradhooks.forward"))
-        scope.callback(ddp.set_active_ddp, ddp.set_active_ddp(self))
-        return inputs, kwargs, scope
+        span = trace("gradhooks.forward")
+        span.__enter__()
+        return inputs, kwargs, ddp.set_active_ddp(self), span
 
     def _prepare(self) -> None:
         sync_buffers = self.forward_sync_buffers and self.require_forward_param_sync
-        if not torch.is_grad_enabled():  # one rank may evaluate alone, so this calls no peer
+        if not torch.is_grad_enabled():
             if self._local is not None and sync_buffers:
-                use_stashed_buffers(self._local)
+                before_evaluation(self._local)
             return
         refuse_compiled_autograd()
         replica = self._local_replica()
@@ -152,21 +151,21 @@ class DataParallel(DDPSurface):
         join = self._reducer.join
         if join is not None:
             join.announce_forward()
-        before_forward(replica, sync_buffers, may_call_peers=join is None)
-        replica.armed = False
+        before_forward(replica, sync_buffers, joining=join is not None)
 
     @never_compiled
-    def _watch(self, output: Any) -> Any:
+    def _leave_forward(self, outer: Any, span: trace, output: Any) -> Any:
+        ddp.set_active_ddp(outer)
+        span.__exit__()
         if not torch.is_grad_enabled():
             return output
         replica = self._local_replica()
         if in_backward():
-            if replica.clock is None:
-                replica.look()
+            replica.refresh_for_backward()
         else:
-            replica.armed = self.require_forward_param_sync = self.require_backward_grad_sync
-            if replica.timeline is not None:
-                replica.timeline.forward_ended()
+            if self.require_forward_param_sync != self.require_backward_grad_sync:
+                self.require_forward_param_sync = self.require_backward_grad_sync
+            forward_ended(replica, self.require_backward_grad_sync)
         return after_forward(replica, output, self.module.training)
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
@@ -178,13 +177,13 @@ class DataParallel(DDPSurface):
     @property
     def plan(self) -> Plan:
         """The buckets in use. Print it for a table, or save it to pin it."""
-        return self._replica().planner.plan
+        return self._replica().reducer.planner.plan
 
     def stats(self) -> dict[str, float]:
         """This rank's recent timings, for any logger."""
-        replica = self._replica()
-        replica.read_timeline()
-        return replica.recorder.stats()
+        log = self._replica().log
+        log.read_steps()
+        return log.recorder.stats()
 
     def reconfigure(self, config: ConfigSource) -> None:
         """Collective, between steps: replace the config and plan afresh."""
@@ -201,19 +200,19 @@ class DataParallel(DDPSurface):
 
     def check_weights(self) -> None:
         """Collective: raise `DriftError` on every rank unless all hold the same trainable weights."""
-        self._replica().check_weights()
+        replica = self._replica()
+        check_weights(replica.comm.control, replica.reducer.weights, replica.steps)
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """Reduce each bucket with one of DDP's communication hooks, from the next forward on."""
         replica = self._local_replica()
         if not callable(hook):
             raise TypeError("a communication hook must be callable")
-        if replica.outlet.comm_hook is not None:
+        if replica.comm_hook is not None:
             raise HookError("register_comm_hook can only be called once")
         if self.config.codec.name != "none":
             raise UnsupportedError(CODEC_AND_HOOK)
-        replica.outlet.comm_hook = CommHook(state, hook)
-        replica.require_agreement()
+        replica.use_comm_hook(CommHook(state, hook))
 
     def register_bucket_hook(self, fn: Callable[[ReducedBucket], object]) -> Handle:
         """Call `fn(bucket)` for each bucket in plan order, with the means in, before backward returns."""
@@ -225,11 +224,11 @@ class DataParallel(DDPSurface):
 
     def codec_state_dict(self) -> dict[str, Any]:
         """This rank's error feedback, to keep beside a checkpoint. Empty without a codec."""
-        codec = self._replica().outlet.codec
+        codec = self._replica().reducer.bucket_reducer.codec
         return {} if codec is None else codec.state_dict()
 
     def load_codec_state_dict(self, state: Mapping[str, Any]) -> None:
-        codec = self._replica().outlet.codec
+        codec = self._replica().reducer.bucket_reducer.codec
         if codec is not None:
             codec.load_state_dict(state)
         elif state:
@@ -240,11 +239,11 @@ class DataParallel(DDPSurface):
     def step_recorded(self, record: StepRecord) -> None:
         self._logging_data.add(record)
 
-    def bucket_hook_calls(self, buckets: list[Bucket]) -> list[Callable[[], object]]:
+    def bucket_hook_calls(self, reducer: ModuleReducer) -> list[Callable[[], object]]:
         calls: list[Callable[[], object]] = []
-        for bucket in buckets if self._bucket_hooks else ():
-            slots = bucket.slots
-            reduced = ReducedBucket(bucket.index, [s.name for s in slots], [s.parameter.grad for s in slots])
+        for bucket in reducer.buckets if self._bucket_hooks else ():
+            gradients = [reducer.parameters[number].grad for number in bucket.numbers]
+            reduced = ReducedBucket(bucket.index, [reducer.names[n] for n in bucket.numbers], gradients)
             calls += [partial(self._call_bucket_hook, key, reduced) for key in self._bucket_hooks]
         return calls
 
@@ -261,6 +260,7 @@ class DataParallel(DDPSurface):
         runtime = (
             "_group",
             "_local",
+            "_reducer",
             "_bucket_hooks",
             "_logging_data",
             "_join_config",
@@ -296,12 +296,9 @@ class DataParallel(DDPSurface):
         """Where Dynamo cuts a compiled graph. It ignores the plan, so that a new plan compiles nothing."""
         return max(1 << 20, self.config.strategy.bucket_size)
 
-    @property
-    def _reducer(self) -> Reducer:
-        return Reducer.of(self.process_group, self.config.watchdog)
-
     def _local_replica(self) -> Replica:
         if self._local is None:
+            self._reducer = GroupReducer.of(self.process_group, self.config.watchdog)
             self._local = Replica(self, self._reducer, self._lineage)
         return self._local
 
@@ -325,9 +322,6 @@ def _call(module: torch.nn.Module, inputs: Any, kwargs: Any) -> Any:
 
 
 @never_compiled
-def _leave(scope: ExitStack, error: BaseException | None) -> None:
-    """The end of a `with` block, kept out of Dynamo's sight."""
-    if error is None:
-        scope.close()
-    else:
-        scope.__exit__(type(error), error, error.__traceback__)
+def _fail_forward(outer: Any, span: trace, error: BaseException) -> None:
+    ddp.set_active_ddp(outer)
+    span.__exit__(type(error), error, error.__traceback__)

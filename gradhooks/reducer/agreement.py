@@ -4,18 +4,18 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any
 
+from gradhooks.comm.control import ControlPlane, describe_error, rebuild_error
 from gradhooks.config import first_difference
-from gradhooks.errors import MismatchError, name_ranks
-from gradhooks.session.control import Control, describe_error, rebuild_error
+from gradhooks.errors import MismatchError, contrast
 
 
-def agree(control: Control, describe: Callable[[], dict[str, Any]]) -> None:
+def agree(control: ControlPlane, describe: Callable[[], dict[str, Any]]) -> None:
     """Collective. Raises on every rank if the descriptions differ, or if `describe` raises on any."""
     try:
         mine, cause = describe(), None
     except Exception as error:
         mine, cause = {"error": describe_error(error)}, error
-    everyone = control.meet("wrapping a model", mine)
+    everyone = control.all_gather_object("wrapping a model", mine)
     if cause is not None:
         raise cause
     for rank, theirs in enumerate(everyone):
@@ -23,14 +23,6 @@ def agree(control: Control, describe: Callable[[], dict[str, Any]]) -> None:
             raise rebuild_error(theirs["error"], f"on rank {rank}: ")
     if any(theirs != everyone[0] for theirs in everyone):
         _raise_difference(everyone)
-
-
-def contrast(values: Sequence[object]) -> str:
-    """'a on rank 0, but b on ranks 1, 2', from each rank's value."""
-    ranks: dict[str, list[int]] = {}
-    for rank, value in enumerate(values):
-        ranks.setdefault(str(value), []).append(rank)
-    return ", but ".join(f"{value} on {name_ranks(holders)}" for value, holders in list(ranks.items())[:4])
 
 
 def _raise_difference(everyone: Sequence[dict[str, Any]]) -> None:

@@ -1,175 +1,219 @@
 """One synchronised backward, over every wrapper that it touches.
 
-All ranks share one queue of buckets, and each launches some prefix of it while backward runs. At the end a
-control round says how far each got and what each holds. Everything after that is decided from those reports
-alone, so every rank makes the same calls, whatever its own backward did, and even if it raised.
+While backward runs, hooks launch buckets from a queue that all ranks share. At its end each rank launches the
+rest of that queue, and one control round merges the ranks' reports. Everything after that is decided from the
+merged report alone, so every rank makes the same calls, whatever its own backward did, and even if it raised.
 """
 
+import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from enum import Enum, auto
 
 from gradhooks._torch.ddp import plain_torch
-from gradhooks.bucket import Bucket
-from gradhooks.errors import BackwardError, GradhooksError, MismatchError, name_ranks
-from gradhooks.reducer.agreement import contrast
-from gradhooks.reducer.replica import Replica
-from gradhooks.reducer.turn import Turn
-from gradhooks.session import Session
+from gradhooks.comm.communicator import Communicator
+from gradhooks.comm.waits import Fault
+from gradhooks.errors import BackwardError, GradhooksError, MismatchError, contrast, name_ranks
+from gradhooks.reducer.launch_queue import LaunchQueue
+from gradhooks.reducer.module_backward import ModuleBackward
+from gradhooks.reducer.replica import Replica, Wrapper
+from gradhooks.reducer.reports import RankReport, merge_reports
+from gradhooks.reducer.review import Review
 from gradhooks.tracing import trace
 
-Reports = Sequence[Mapping[str, Any]]
+
+class Phase(Enum):
+    COMPUTING = auto()
+    """Autograd is running, and hooks launch buckets."""
+    REPORTING = auto()
+    """The ranks find out what each of them has done."""
+    FINISHING = auto()
+    """The last transfers are under way."""
+    DONE = auto()
+    """Each `.grad` is the mean of what the ranks had."""
+
+
+class Role(Enum):
+    TRAINING = auto()
+    TRAINING_IN_JOIN = auto()
+    JOINED = auto()
+    """This rank has run out of batches, and contributes zeros."""
 
 
 class BackwardPass:
     def __init__(
-        self, session: Session, replicas: dict[int, Replica], expected: Sequence[int], joining: bool
+        self,
+        comm: Communicator,
+        replicas: Mapping[int, Replica],
+        expected: Sequence[int],
+        lock: threading.RLock,
+        role: Role,
+        captured: bool = False,
     ) -> None:
-        """`expected` are the numbers of the wrappers whose buckets may leave early, in that order."""
-        self._session, self._replicas, self._joining = session, replicas, joining
-        overlapping = [replicas[number] for number in expected if replicas[number].outlet.overlaps]
-        self._queue = [(replica, bucket) for replica in overlapping for bucket in replica.gradients.queue]
-        self._launched = 0
-        self._turns: dict[Replica, Turn] = {}
-        self.failure: str | None = None
-        self.standing_in = False  # this rank has joined, and contributes zeros
-        self.divide_by_active = False
-        self.delivers = True  # False: leave `.grad` unset, since the user may already have cleared it
-        self.order: list[int] = []  # once over: the wrappers that took part, as all ranks agree
+        """`expected` are the numbers of the wrappers whose buckets leave before the round, in that order."""
+        self.phase, self.captured = Phase.COMPUTING, captured
+        self.report: RankReport | None = None  # the final merge
+        self._comm, self._replicas, self._role = comm, replicas, role
+        reducers = [replicas[number].reducer for number in expected]
+        self._queue = LaunchQueue([reducer for reducer in reducers if reducer.overlaps], lock)
+        self._modules: dict[Replica, ModuleBackward | None] = {}  # None while the replica is stale
+        # Held until the pass is over, so that none is deleted between its report and what follows from that.
+        self._wrappers = {replica: replica.wrapper for replica in replicas.values()}
+        self._failure: str | None = None
 
-    def enter(self, replica: Replica, in_backward: bool = True) -> None:
-        if replica in self._turns:
+    def enter(self, replica: Replica) -> None:
+        if replica in self._modules:
             return
-        if self.standing_in:
-            for hook in replica.gradients.hooks:
-                hook.parameter.grad = None
-        self._turns[replica] = Turn(replica, in_backward, self._joining)
+        self._wrappers[replica] = replica.wrapper
+        replica.refresh_for_backward()
+        if self._role is Role.JOINED:
+            for parameter in replica.reducer.parameters:
+                parameter.grad = None
+        self._start(replica)
 
-    def advance(self, only_full: bool = True) -> None:
-        """Launch from the head of the queue, up to the first bucket that is not ready."""
-        while self._launched < len(self._queue):
-            replica, bucket = self._queue[self._launched]
-            if replica not in self._turns or replica.stale or (only_full and bucket.pending):
-                return
-            self._launch(replica, bucket, in_backward=only_full)
+    def note_failure(self, message: str) -> None:
+        """Backward raises on this rank. The first message stands."""
+        self._failure = self._failure or message
 
-    def finish(self) -> None:
+    def finish(self, divide_by_active: bool, sets_gradients: bool = True) -> None:
         """Collective. On return each `.grad` is the mean, or every rank has raised."""
-        completed = measured = False
         try:
             with trace("gradhooks.wait"), plain_torch():
-                for turn in self._turns.values():
-                    turn.backward_ended()
-                reports = self._reduce()
-            failed = {rank: report["failure"] for rank, report in enumerate(reports) if report["failure"]}
-            completed, measured = not failed, not any(report["standing_in"] for report in reports)
+                self._reduce(divide_by_active, sets_gradients)
         finally:
-            turns = self._in_order()
-            for turn in turns:
-                turn.close(completed, measured)
-        self._session.watchdog.steps += completed
-        if failed and self.failure is None:
-            raise BackwardError(f"backward raised on {name_ranks(failed)}: {next(iter(failed.values()))}")
+            report = self.report if self.phase is Phase.DONE else None
+            completed, measured = bool(report and not report.failed), bool(report and not report.joined)
+            for replica, module in self._modules.items():
+                if module is not None:
+                    module.close(completed, measured)
+                elif replica.number is not None:
+                    replica.reducer.readiness.stop(learn=False)
+                replica.end_pass(counts=completed and not self.captured)
+        assert report is not None
         if completed:
-            # Bucket hooks run last, so that one that raises cannot make this rank miss a round.
-            calls = [call for turn in turns for call in turn.bucket_hook_calls()]
-            for turn in turns:
-                turn.review(measured)
-            for call in calls:
-                call()
+            self._conclude(report, measured)
+        elif self._failure is None:
+            raise BackwardError(f"backward raised on {name_ranks(report.failed)}: {report.failure[1]}")
 
-    def _reduce(self) -> Reports:
+    def _start(self, replica: Replica) -> None:
+        self._modules[replica] = None
+        if replica.stale:
+            if replica.number is not None:
+                replica.reducer.readiness.hold_back()
+            return
+        in_backward = self.phase is Phase.COMPUTING
+        review = Review(replica, self._wrapper(replica), self._role is not Role.TRAINING, self.captured)
+        module = self._modules[replica] = ModuleBackward(replica, self._queue, in_backward, review)
+        if not in_backward:
+            module.backward_ended()
+
+    def _reduce(self, divide_by_active: bool, sets_gradients: bool) -> None:
+        comm = self._comm
         try:
-            self.advance(only_full=False)
-            while not self._are_final(
-                reports := self._session.control.meet("the end of backward", self._report())
-            ):
+            for module in filter(None, self._modules.values()):
+                module.backward_ended()
+            self._queue.launch_rest()
+            self.phase = Phase.REPORTING
+            while not self._is_final(report := self._exchange_reports()):
                 pass
-            active = [rank for rank, report in enumerate(reports) if not report["standing_in"]]
-            turns = self._in_order()
-            for turn in turns:
-                turn.send_rest([dict(report["models"])[turn.replica.number] for report in reports], active[0])
-            self._session.join_lanes()
+            self.phase, self.report = Phase.FINISHING, report
+            root = next(rank for rank in range(comm.world) if rank not in report.joined)
+            for number, module in self._in_order():
+                module.send_rest(report.module(number), root)
+            comm.wait_all()
         except GradhooksError:
+            if comm.waits.fault is None:  # every rank has raised it, and the loop may go on
+                comm.wait_all()
             raise
         except BaseException as error:  # such as running out of memory here: the peers cannot be followed
-            self._session.fail(error)
+            comm.fail(error)
             raise
-        for turn in turns if self.delivers else ():
-            turn.deliver(len(reports) / len(active) if self.divide_by_active else 1.0)
-        self.order = [number for number, _ in reports[active[0]]["models"]]
-        return reports
+        factor = comm.world / (comm.world - len(report.joined)) if divide_by_active else 1.0
+        for _, module in self._in_order() if sets_gradients else ():
+            module.finish_grad_sync(factor)
+        self.phase = Phase.DONE
 
-    def _report(self) -> dict[str, Any]:
-        known = [
-            (replica.number, turn) for replica, turn in self._turns.items() if replica.number is not None
-        ]
-        return {
-            "launched": self._launched,
-            "failure": self.failure,
-            "standing_in": self.standing_in,
-            "models": [[number, turn.report()] for number, turn in known],
-            "copies": len(self._turns) - len(known),
-            "gone": [number for number, replica in self._replicas.items() if replica.gone],
-        }
+    def _exchange_reports(self) -> RankReport:
+        rank, failure = self._comm.rank, self._failure
+        modules = {r.number: module for r, module in self._modules.items() if r.number is not None}
+        deleted = [number for number, replica in self._replicas.items() if self._is_deleted(replica)]
+        mine = RankReport(
+            failed=[rank] if failure else [],
+            failure=[rank, failure] if failure else [],
+            joined=[rank] if self._role is Role.JOINED else [],
+            captured=[self.captured],
+            order=list(modules),
+            on_any=sorted(modules),
+            on_all=sorted(modules),
+            stale=sorted(number for number, module in modules.items() if module is None),
+            copies=[len(self._modules) - len(modules)],
+            deleted_on_any=deleted,
+            deleted_on_all=deleted,
+            modules={str(number): module.report() for number, module in modules.items() if module},
+        )
+        return RankReport(*self._comm.control.all_reduce_object("the end of backward", mine, merge_reports))
 
-    def _are_final(self, reports: Reports) -> bool:
-        """If the ranks do not yet cover the same, agreed models, bring them closer and say so."""
-        self._catch_up(max(report["launched"] for report in reports))
-        covered = [{number for number, _ in report["models"]} for report in reports]
-        wanted = set().union(*covered)
-        self._forget_deleted(reports, wanted)
-        if any(numbers != wanted for numbers in covered):
-            for number in sorted(wanted):
-                self._stand_by(self._replicas[number])
+    def _is_final(self, report: RankReport) -> bool:
+        """If the ranks do not yet cover the same, agreed modules, bring them closer and say so."""
+        if len(report.captured) > 1:
+            message = "some ranks are capturing this step in a CUDA graph, and others are running it"
+            self._comm.waits.fail(Fault(MismatchError, message, []))
+            self._comm.waits.raise_fault()
+        if lost := set(report.on_any).intersection(report.deleted_on_any):
+            has_lost = any(self._is_deleted(self._replicas[number]) for number in lost)
+            rank = self._comm.control.all_gather_object("a deleted wrapper", has_lost).index(True)
+            raise MismatchError(f"rank {rank} has deleted a DataParallel that its peers are still training")
+        if report.on_any != report.on_all:
+            for number in report.on_any:
+                self.enter(self._replicas[number])
             return False
-        changed = {number for report in reports for number, model in report["models"] if model is None}
-        copies = [report["copies"] for report in reports]
-        if not changed and not any(copies):
-            return True
-        self._session.join_lanes()
-        if len(set(copies)) > 1:
+        if report.stale or any(report.copies):
+            self._agree_on_changes(report)
+            return False
+        return True
+
+    def _agree_on_changes(self, report: RankReport) -> None:
+        self._comm.wait_all()
+        if len(report.copies) > 1:
+            mine = sum(replica.number is None for replica in self._modules)
+            copies = self._comm.control.all_gather_object("counting copies", mine)
             raise MismatchError(
                 f"a copy of a DataParallel must be trained on all ranks or on none, and the number of "
                 f"copies in this backward is {contrast(copies)}. Evaluate a copy under torch.no_grad()."
             )
-        for turn in self._in_order():
-            if turn.replica.number is None or turn.replica.number in changed:
-                turn.replica.agree()
-                turn.start(in_backward=False)
-                turn.backward_ended()
-        return False
-
-    def _catch_up(self, target: int) -> None:
-        """Match what any rank has launched. The queue ends there; the rest is sent by the reports."""
-        while self._launched < target:
-            replica, bucket = self._queue[self._launched]
-            if not replica.gone:
-                self._stand_by(replica)
-            if replica.gone or replica.stale:  # an error follows, but the peers' transfer must end first
-                bucket.fill_with_zeros()
-            self._launch(replica, bucket)
-        del self._queue[target:]
-
-    def _stand_by(self, replica: Replica) -> None:
-        """Take part for a wrapper that this rank's backward never reached."""
-        if replica not in self._turns:
-            self.enter(replica, in_backward=False)
-            self._turns[replica].backward_ended()
-
-    def _forget_deleted(self, reports: Reports, wanted: set[int]) -> None:
-        for rank, report in enumerate(reports):
-            if wanted.intersection(report["gone"]):
-                self._session.join_lanes()
+        for replica in sorted(self._modules, key=lambda replica: replica.sort_key):
+            if replica.number is not None and replica.number not in report.stale:
+                continue
+            if module := self._modules[replica]:  # it has changed on other ranks only
+                module.close(completed=False, measured=False)
+                self._modules[replica] = None
+            replica.agree()  # which names the difference, if there is one to see
+            if str(replica.number) in report.modules:
                 raise MismatchError(
-                    f"rank {rank} has deleted a DataParallel that its peers are still training"
+                    "a model was changed on some ranks only, so this step's gradients are lost"
                 )
-        for number in set(reports[0]["gone"]).intersection(*(report["gone"] for report in reports)):
-            del self._replicas[number]
+            self._start(replica)
 
-    def _launch(self, replica: Replica, bucket: Bucket, in_backward: bool = False) -> None:
-        with trace("gradhooks.launch", bucket.index):
-            replica.send(bucket, in_backward)
-        self._launched += 1
+    def _conclude(self, report: RankReport, measured: bool) -> None:
+        # Bucket hooks run last, so that one that raises cannot make this rank miss a round.
+        replicas = [self._replicas[number] for number, _ in self._in_order()]
+        calls = [
+            call for replica in replicas for call in self._wrapper(replica).bucket_hook_calls(replica.reducer)
+        ]
+        for number, module in self._in_order():
+            module.review.conclude(report.module(number), measured)
+        for call in calls:
+            call()
 
-    def _in_order(self) -> list[Turn]:
-        return sorted(self._turns.values(), key=lambda turn: turn.replica.sort_key)
+    def _in_order(self) -> list[tuple[int, ModuleBackward]]:
+        numbered = [
+            (r.number, module) for r, module in self._modules.items() if r.number is not None and module
+        ]
+        return sorted(numbered, key=lambda pair: pair[0])
+
+    def _wrapper(self, replica: Replica) -> Wrapper:
+        wrapper = self._wrappers[replica]
+        assert wrapper is not None
+        return wrapper
+
+    def _is_deleted(self, replica: Replica) -> bool:
+        return replica.deleted or self._wrappers[replica] is None

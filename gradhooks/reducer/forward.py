@@ -2,54 +2,52 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
-from time import perf_counter
 from typing import Any
 
 import torch
 
 from gradhooks._torch.autograd import current_node
 from gradhooks._torch.ddp import map_tensors, plain_torch
-from gradhooks.backward_end import accumulates_below
-from gradhooks.matrix_hook import OwnHook
-from gradhooks.reducer.broadcast import broadcast, signature
+from gradhooks.reducer.backward_end import accumulates_below
+from gradhooks.reducer.buffers import signature
+from gradhooks.reducer.capture import check_capturable
+from gradhooks.reducer.fast_paths import OwnHook
 from gradhooks.reducer.replica import Replica
-from gradhooks.taps import tap
 
 
-def before_forward(replica: Replica, sync_buffers: bool, may_call_peers: bool) -> None:
-    """Catch up with changes to the model, and take rank 0's buffers, if the peers are at the same point."""
-    replica.session.watchdog.raise_fault()
+def before_forward(replica: Replica, sync_buffers: bool, joining: bool) -> None:
+    """Catch up with changes to the model, and take rank 0's buffers."""
+    replica.comm.waits.raise_fault()
+    replica.expect_sync(False)
     with plain_torch():
-        replica.look()
-    if replica.timeline is not None:
-        replica.timeline.forward_began()
-    buffers = _buffers(replica) if sync_buffers and replica.session.world > 1 else []
+        replica.refresh()
+        buffers = replica.synced_buffers() if sync_buffers else []
+        capturing = replica.comm.is_capturing()
+        if replica.number is not None:
+            replica.reducer.accumulators.before_forward(capturing)
+        if capturing:
+            check_capturable(replica, joining)
+            replica.buffer_sync.broadcast(buffers)  # every rank captures the same step
+            return
+        if replica.number is not None:
+            replica.log.timeline.forward_began()
+        # Inside `join`, some ranks run no forward.
+        if not joining and ((buffers and replica.buffer_sync.must_ask(buffers)) or replica.stale):
+            _offer(replica, buffers)
+        if buffers:
+            replica.buffer_sync.take_copy(buffers)
 
-    def together() -> None:
-        if replica.stale:
-            replica.agree()
-        replica.stash.drop()
+
+def before_evaluation(replica: Replica) -> None:
+    """One rank may evaluate alone, so this calls no peer."""
+    if not replica.comm.is_capturing():
         with plain_torch():
-            broadcast(replica.session, buffers)
-
-    if may_call_peers and (replica.stale or buffers):
-        began = perf_counter()
-        replica.session.control.offer([replica.number, replica.stale, signature(buffers)], together)
-        if replica.timeline is not None:
-            replica.timeline.forward_began()
-            replica.timeline.stamps.forward_wait += perf_counter() - began
-    if buffers:
-        use_stashed_buffers(replica)
-
-
-def use_stashed_buffers(replica: Replica) -> None:
-    with plain_torch():
-        replica.stash.apply(_buffers(replica))
+            replica.buffer_sync.take_copy(replica.synced_buffers())
 
 
 def after_forward(replica: Replica, output: Any, training: bool) -> Any:
     """Hook the output, so that a backward that reaches no parameter still meets its peers."""
-    if replica.inventory is None or not replica.inventory.trainable:
+    if replica.inventory is None or next(replica.inventory.trainable(), None) is None:
         return output
     tensors = list(_tensors_in(output))
     if not any(tensor.grad_fn for tensor in tensors) and (training or any(t.requires_grad for t in tensors)):
@@ -58,21 +56,37 @@ def after_forward(replica: Replica, output: Any, training: bool) -> Any:
     roots = {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}
     for root in roots:
         root.register_prehook(OwnHook(_output_reached, weakref.ref(replica)))
-    gradients = replica.gradients
-    if (gradients.matrices or gradients.tables) and not replica.stale:
-        observing = replica.planner.age == 0 or replica.planner.profiling
-        matrices = [matrix for matrix in gradients.matrices if observing or matrix.multiplied]
-        tap(matrices, [table for table in gradients.tables if observing or table.bucket.split], roots)
+    if not replica.stale:
+        replica.reducer.fast_paths.after_forward(roots, observing=replica.reducer.planner.profiling)
     return output
 
 
-def _buffers(replica: Replica) -> list[torch.Tensor]:
-    return list(replica.inventory.buffers().values()) if replica.inventory else []
+def forward_ended(replica: Replica, synchronised: bool) -> None:
+    replica.expect_sync(synchronised)
+    if replica.number is not None and not replica.comm.is_capturing():
+        replica.log.timeline.forward_ended()
+
+
+def _offer(replica: Replica, buffers: list[torch.Tensor]) -> None:
+    """Agree and broadcast, if the peers are at the same point."""
+
+    def together() -> None:
+        if replica.stale:
+            replica.agree()
+        with plain_torch():
+            replica.buffer_sync.broadcast(buffers)
+
+    terms = [replica.number, replica.stale, signature(buffers)]
+    if replica.stale:
+        replica.comm.control.offer(terms, together)
+    else:
+        with replica.log.timeline.waiting_in_forward():
+            replica.comm.control.offer(terms, together)
 
 
 def _output_reached(reference: "weakref.ref[Replica]", grads: object) -> None:
     replica, node = reference(), current_node()
-    if replica is not None and replica.clock is None and node is not None and accumulates_below(node):
+    if replica is not None and node is not None and accumulates_below(node):
         replica.begin()
 
 

@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any
 
 import torch
 
 from gradhooks._torch.autograd import module_tables
 from gradhooks._torch.ddp import ignored_names
-from gradhooks.bucket import gradient_dtype, gradient_strides, interned
-from gradhooks.embedding_hook import is_large_table
+from gradhooks.buckets.layout import gradient_form
 from gradhooks.errors import UnsupportedError
-
-_requires_grad = attrgetter("requires_grad")
+from gradhooks.reducer.fast_paths import is_large_table
 
 
 def plain_name(name: str) -> str:
@@ -30,30 +28,34 @@ class Inventory:
         for name, parameter in named.items():
             _check(name, parameter)
         self.parameters: dict[str, torch.Tensor] = dict(named)
-        self.trainable = [name for name, parameter in named.items() if parameter.requires_grad]
         self.layouts = self._layouts()
         modules = dict(module.named_modules())
         self.sparse = {id(m.weight) for m in modules.values() if _is_sparse_table(m)}
-        self.large_tables = {id(m.weight) for m in modules.values() if is_large_table(m)}
+        self.large_tables = {id(m.weight) for m in modules.values() if is_large_table(m)} - self.sparse
         tables = {prefix: module_tables(part) for prefix, part in modules.items()}
         self._buffers = [(f"{prefix}." if prefix else "", own[1]) for prefix, own in tables.items()]
         self._tables = [
             table for own in tables.values() for table in (own[0], own[2]) if isinstance(table, dict)
         ]
         self._members = list(self._walk())
-        self._last_glance = self._glance()
+        self._addresses = self._addresses_now()
 
     def is_current(self) -> bool:
+        """Whether the module has the same parameters, in the same forms. Freezing one is no change."""
         if not self._has_same_members():
             return False
-        glance = self._glance()
+        addresses = self._addresses_now()
         # Casting, moving or reshaping a parameter gives it new memory. So do some optimizers, hence the rest.
-        if glance == self._last_glance and 0 not in glance[1]:
+        if addresses == self._addresses and all(addresses):
             return True
-        if glance[0] != self._last_glance[0] or self._layouts() != self.layouts:
+        if self._layouts() != self.layouts:
             return False
-        self._last_glance = glance
+        self._addresses = addresses
         return True
+
+    def trainable(self) -> Iterator[str]:
+        """As they are now."""
+        return (name for name, parameter in self.parameters.items() if parameter.requires_grad)
 
     def has_same_parameters(self, other: "Inventory") -> bool:
         return self.layouts == other.layouts and all(
@@ -73,10 +75,11 @@ class Inventory:
         described = []
         for name, p in self.parameters.items():
             facts = [describe_tensor(p), "trainable" if p.requires_grad else "frozen"]
-            if gradient_dtype(p) != p.dtype:
-                facts.append(f"with {gradient_dtype(p)} gradients")
+            (dtype, _), _, strides = gradient_form(p)
+            if dtype != p.dtype:
+                facts.append(f"with {dtype} gradients")
             if not p.is_contiguous():
-                facts.append(f"strides {gradient_strides(p)}")
+                facts.append(f"strides {strides}")
             if id(p) in self.sparse:
                 facts.append("sparse")
             if known is not None and id(p) not in known:
@@ -91,13 +94,13 @@ class Inventory:
         members = list(self._walk())
         return len(members) == len(self._members) and all(map(is_, members, self._members))
 
-    def _glance(self) -> tuple[list[bool], list[int]]:
-        parameters = self.parameters.values()
-        return list(map(_requires_grad, parameters)), list(map(torch.Tensor.data_ptr, parameters))
+    def _addresses_now(self) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, self.parameters.values()))
 
     def _layouts(self) -> dict[str, tuple[Any, ...]]:
-        layouts = interned((p.dtype, p.device, p.shape, p.stride()) for p in self.parameters.values())
-        return dict(zip(self.parameters, layouts, strict=True))
+        seen: dict[tuple[Any, ...], tuple[Any, ...]] = {}  # equal ones are one object, to save memory
+        layouts = {name: (p.dtype, p.device, p.shape, p.stride()) for name, p in self.parameters.items()}
+        return {name: seen.setdefault(layout, layout) for name, layout in layouts.items()}
 
 
 def describe_tensor(tensor: torch.Tensor) -> str:

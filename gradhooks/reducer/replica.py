@@ -1,170 +1,236 @@
-"""One wrapped module on this rank: its hooks, its buckets, and the ranks' agreement about both."""
+"""One wrapped module on this rank, and the ranks' agreement about what it holds."""
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 
-from gradhooks import codecs, fx
-from gradhooks._torch.autograd import post_accumulate_hooks
+from gradhooks import codecs
 from gradhooks._torch.capture import never_compiled
 from gradhooks._torch.ddp import plain_torch
-from gradhooks.bucket import Bucket, Slot
+from gradhooks.comm.broadcast import broadcast
+from gradhooks.comm.communicator import Communicator
 from gradhooks.config import Config, to_dict
-from gradhooks.embedding_hook import EmbeddingHook
+from gradhooks.config.schema import WatchdogConfig
 from gradhooks.errors import UnsupportedError
-from gradhooks.matrix_hook import MatrixHook, is_large_matrix
-from gradhooks.plan import Plan
-from gradhooks.reduce_hook import ReduceHook, find_reduce_hook, run_last
+from gradhooks.health.drift import DriftCheck
+from gradhooks.hooks.comm_hooks import CommHook
 from gradhooks.reducer.agreement import agree
-from gradhooks.reducer.broadcast import BufferStash, broadcast
-from gradhooks.reducer.drift import DriftCheck, checksums, compare
-from gradhooks.reducer.gradients import Gradients
+from gradhooks.reducer.bucket_reducer import CODEC_AND_HOOK
+from gradhooks.reducer.buffers import BufferSync
 from gradhooks.reducer.inventory import Inventory, describe_tensor, plain_name
-from gradhooks.reducer.outlet import CODEC_AND_HOOK, Outlet
-from gradhooks.reducer.planner import Planner
-from gradhooks.reducer.protocols import Coordinator, Wrapper
-from gradhooks.reducer.timeline import Timeline
-from gradhooks.telemetry import Recorder
-from gradhooks.transport.lane import Stamp
+from gradhooks.reducer.module_reducer import ModuleReducer
+from gradhooks.reducer.run_log import RunLog
+from gradhooks.telemetry.records import StepRecord
 
 _FROZEN_STEPS = 10
 
 
+class Wrapper(Protocol):
+    """The side of `DataParallel` that the reducer sees."""
+
+    module: torch.nn.Module
+    config: Config
+    init_sync: bool
+    init_sync_buffers: bool
+    forward_sync_buffers: bool
+    require_backward_grad_sync: bool
+
+    def step_recorded(self, record: StepRecord) -> None: ...
+
+    def bucket_hook_calls(self, reducer: ModuleReducer) -> list[Callable[[], object]]: ...
+
+
+class Group(Protocol):
+    """The side of the `GroupReducer` that a replica sees."""
+
+    comm: Communicator
+    closed: bool
+
+    def enlist(self, replica: "Replica") -> int: ...
+
+    def configure(self, config: WatchdogConfig) -> None: ...
+
+    def enter(self, replica: "Replica") -> None: ...
+
+    def note_failure(self, message: str) -> None: ...
+
+
 class Replica:
-    def __init__(self, wrapper: Wrapper, coordinator: Coordinator, lineage: tuple[int, int]) -> None:
+    def __init__(self, wrapper: Wrapper, group: Group, lineage: tuple[int, int]) -> None:
         """Local. `lineage` is the number of the wrapper that this is a copy of, and a serial number."""
-        self.coordinator, self.session, self._lineage = coordinator, coordinator.session, lineage
+        self.comm, self._group, self._lineage = group.comm, group, lineage
         self._wrapper = weakref.ref(wrapper)
         self.number: int | None = None  # the same on all ranks, from the first agreement on
-        self.clock: Callable[[], Stamp] | None = None
-        self.stale = self._must_agree = True
-        self.gone = False
-        self.armed = False  # the latest forward was outside no_sync, and its backward has not come
-        self.looked = False  # the module has been examined since the last pass
+        self.reducer: ModuleReducer
+        self.log: RunLog
         self.steps = 0
-        self.plans = 0
-        self.outlet = Outlet()
-        self.gradients = Gradients([])
-        self.stash, self.drift = BufferStash(), DriftCheck()
-        self.frozen: list[str] = []  # planned, but needing no gradient just now
-        self._frozen_for = 0
-        self.timeline: Timeline | None = None
+        self.stale = True  # the module has changed, and its buckets wait for the ranks to agree on new ones
+        self.deleted = False
         self.inventory: Inventory | None = None
+        self.comm_hook: CommHook | None = None
+        self.buffer_sync, self.drift = BufferSync(self.comm), DriftCheck()
+        self._sync_pending = False  # the latest forward was outside no_sync, and its backward has not come
+        self._fresh = False  # the module has been examined since the last pass
+        self._must_agree = True
+        self._frozen_for = 0
         self._agreed: Inventory | None = None
-        self._config: Config | None = None
-        self._ceded: set[int] = set()  # parameters that a newer wrapper has taken over
-        self._hook_tables: list[dict[int, Any]] = []
-        self._hook_count = 0
+        self._codec: codecs.Codec | None = None
+        self._released: set[int] = set()  # parameters that a newer wrapper has taken over
         self._unplanned: list[torch.Tensor] = []  # frozen, with no hook
-        self.planner: Planner
-        self.recorder: Recorder
         weakref.finalize(wrapper, self.detach)
 
     @property
-    def wrapper(self) -> Wrapper:
+    def wrapper(self) -> Wrapper | None:
+        return self._wrapper()
+
+    @property
+    def sort_key(self) -> tuple[float, int, int]:
+        """By number. Copies that have none yet follow, by what they were copied from and then by age."""
+        return (float("inf") if self.number is None else self.number), *self._lineage
+
+    def synced_buffers(self) -> list[torch.Tensor]:
+        """Those that each forward takes from rank 0."""
         wrapper = self._wrapper()
-        assert wrapper is not None
-        return wrapper
+        wanted = self.comm.world > 1 and wrapper is not None and wrapper.forward_sync_buffers
+        return list(self.inventory.buffers().values()) if wanted and self.inventory else []
 
     # What the hooks call.
 
     def begin(self) -> bool:
         wrapper = self._wrapper()
-        if wrapper is None or not (wrapper.require_backward_grad_sync or self.armed):
+        if (
+            wrapper is None
+            or self._group.closed
+            or not (wrapper.require_backward_grad_sync or self._sync_pending)
+        ):
             return False
         self._enter()
         return True
 
     @never_compiled
     def _enter(self) -> None:
-        self.coordinator.enter(self)
-
-    def bucket_filled(self, bucket: Bucket, last: Slot) -> None:
-        bucket.ready, bucket.last = bucket.route.lane.now(), last.name
-        self.coordinator.advance()
+        self._group.enter(self)
 
     def hook_failed(self, message: str) -> None:
-        if self.clock is not None or self.begin():
-            self.coordinator.note_failure(message)
+        if self.begin():
+            self._group.note_failure(message)
 
     def optimizer_stepped(self, optimizer: object) -> None:
-        self.drift.optimizer_steps[id(optimizer)] += 1
+        self.drift.optimizer_stepped(optimizer)
 
-    # Keeping up with the module.
+    def release(self, parameter: torch.Tensor) -> None:
+        self._released.add(id(parameter))
+        self.require_agreement()
 
-    def look(self) -> None:
+    # From step to step.
+
+    def expect_sync(self, pending: bool) -> None:
+        """Whether the next backward is to be synchronised, even if it runs inside `no_sync`."""
+        self._sync_pending = pending
+
+    def end_pass(self, counts: bool) -> None:
+        self.steps += counts
+        self._sync_pending = self._fresh = False
+
+    def refresh(self) -> None:
         """Local and cheap: notice what the user has frozen, unfrozen, cast or replaced."""
-        if sum(map(len, self._hook_tables)) != self._hook_count:
-            for hook in self.gradients.hooks:
-                run_last(hook.parameter)
-            self._hook_count = sum(map(len, self._hook_tables))
-        if self.inventory is None or not self.inventory.is_current():
-            inventory = Inventory(self.wrapper.module)
+        wrapper = self._wrapper()
+        assert wrapper is not None
+        if self.number is not None:
+            self.reducer.keep_hooks_last()
+        if self.inventory is None or self.stale or self._has_thawed() or not self.inventory.is_current():
+            inventory = Inventory(wrapper.module)
             if not all(parameter.is_leaf for parameter in inventory.parameters.values()):
                 return  # torch.func.functional_call has lent it other tensors for one forward
             self.inventory = inventory
-            planned, wanted = [hook.name for hook in self.gradients.hooks], set(self._wanted())
+            planned, wanted = [] if self.number is None else self.reducer.names, set(self._wanted(inventory))
             same = self._agreed is not None and inventory.has_same_parameters(self._agreed)
             self.stale = self._must_agree or not same or not wanted.issubset(planned)
-            self.frozen = [name for name in planned if name not in wanted]
-        self.looked = True
+        self._fresh = True
 
-    def look_again(self) -> None:
-        """As backward begins, for a module that was called directly, or unfroze a part in its forward."""
-        if not self.looked or any(parameter.requires_grad for parameter in self._unplanned):
-            self.look()
+    def refresh_for_backward(self) -> None:
+        """For a module that was called directly, or that unfroze a part in its forward."""
+        if not self._fresh or self._has_thawed():
+            self.refresh()
+
+    def _has_thawed(self) -> bool:
+        return any(map(attrgetter("requires_grad"), self._unplanned))
+
+    def drop_long_frozen(self, some_are_frozen: bool) -> bool:
+        """Collective, after a step. Parameters frozen for a moment keep their slots, and others lose them."""
+        wrapper = self._wrapper()
+        self._frozen_for = self._frozen_for + 1 if some_are_frozen else 0
+        if self._frozen_for < _FROZEN_STEPS or wrapper is None or wrapper.config.strategy.plan is not None:
+            return False
+        self._frozen_for = 0
+        self.agree()
+        return True
+
+    def flush_log(self) -> None:
+        """Under CUDA the last steps are read only now."""
+        if not self.deleted and self.log.timeline.clock.runs_behind_host:
+            with suppress(RuntimeError):  # the device has failed
+                self.log.read_steps()
+            self.log.recorder.flush()
+
+    def detach(self) -> None:
+        """The wrapper is gone. Only the buckets' sizes stay, until the ranks have all noticed."""
+        if self.number is not None and not self.deleted:
+            self.flush_log()
+            self.reducer.release()
+            del self.log
+        self.deleted, self._unplanned = True, []
+        self.inventory = self._agreed = None
+        self.buffer_sync.mark([])
+
+    # Agreement.
+
+    def use_comm_hook(self, hook: CommHook) -> None:
+        self.comm_hook = hook
+        self.require_agreement()
 
     def require_agreement(self) -> None:
         self.stale = self._must_agree = True
 
-    def cede(self, parameter: torch.Tensor) -> None:
-        self._ceded.add(id(parameter))
-        self.require_agreement()
-
     def agree(self, check: Callable[[], None] | None = None) -> None:
         """Collective. Compare the ranks' models, copy new weights from rank 0, and plan afresh."""
         self.require_agreement()
+        wrapper = self._wrapper()
+        assert wrapper is not None
         with plain_torch():
-            agree(self.session.control, partial(self._describe, check))
+            agree(self.comm.control, partial(self._describe, wrapper, check))
             assert self.inventory is not None
-            if self.number is None:
-                self.number = self.coordinator.enlist(self)
-            self._connect()
-            self._copy_new_weights()
-            self._agreed = self.inventory
-            self._attach()
+            self._group.configure(wrapper.config.watchdog)
+            self._rebuild(wrapper, self.inventory)
         self.stale = self._must_agree = False
-        self.frozen = []
 
-    def _wanted(self) -> list[str]:
-        assert self.inventory is not None
+    def _wanted(self, inventory: Inventory) -> list[str]:
         return [
-            name
-            for name in self.inventory.trainable
-            if id(self.inventory.parameters[name]) not in self._ceded
+            name for name in inventory.trainable() if id(inventory.parameters[name]) not in self._released
         ]
 
-    def _describe(self, check: Callable[[], None] | None) -> dict[str, Any]:
+    def _describe(self, wrapper: Wrapper, check: Callable[[], None] | None) -> dict[str, Any]:
         if check is not None:
             check()
-        wrapper = self.wrapper
         self.inventory = Inventory(wrapper.module)
-        if self._config is None or self._config.codec != wrapper.config.codec:
-            self.outlet.codec = codecs.create(wrapper.config.codec)
-        if self.outlet.codec is not None and self.outlet.comm_hook is not None:
+        in_use = None if self.number is None else self.reducer.bucket_reducer.codec
+        keep = in_use is not None and in_use.config == wrapper.config.codec
+        self._codec = in_use if keep else codecs.create(wrapper.config.codec)
+        if self._codec is not None and self.comm_hook is not None:
             raise UnsupportedError(CODEC_AND_HOOK)
         options = {
             "the wrapper's number": self.number,
             "init_sync": wrapper.init_sync,
             "broadcast_buffers": wrapper.init_sync_buffers,
-            "the communication hook": self.outlet.comm_hook and self.outlet.comm_hook.name,
+            "the communication hook": self.comm_hook and self.comm_hook.name,
             "a pinned plan": wrapper.config.strategy.plan is not None,
         }
-        buffers = self._new_buffers().items()
+        buffers = self._first_buffers(wrapper, self.inventory).items()
         return {
             "config": to_dict(wrapper.config),
             "options": options,
@@ -172,137 +238,35 @@ class Replica:
             "buffer": [[plain_name(name), describe_tensor(buffer)] for name, buffer in buffers],
         }
 
-    def _new_buffers(self) -> dict[str, torch.Tensor]:
-        assert self.inventory is not None
-        wanted = self._agreed is None and self.wrapper.init_sync and self.wrapper.init_sync_buffers
-        return self.inventory.buffers() if wanted else {}
+    def _first_buffers(self, wrapper: Wrapper, inventory: Inventory) -> dict[str, torch.Tensor]:
+        wanted = self._agreed is None and wrapper.init_sync and wrapper.init_sync_buffers
+        return inventory.buffers() if wanted else {}
 
-    def _copy_new_weights(self) -> None:
-        assert self.inventory is not None
-        known = {id(parameter) for parameter in self._agreed.parameters.values()} if self._agreed else set()
-        new = [parameter for parameter in self.inventory.parameters.values() if id(parameter) not in known]
-        if self._agreed is not None or self.wrapper.init_sync:
-            broadcast(self.session, [*new, *self._new_buffers().values()])
-
-    def _connect(self) -> None:
-        """Apply the config: routes, the watchdog's limits, and telemetry."""
-        assert self.inventory is not None and self.number is not None
-        config, session = self.wrapper.config, self.session
-        sizes = {parameter.device: 0 for parameter in self.inventory.parameters.values()}
-        for parameter in map(self.inventory.parameters.__getitem__, self._wanted()):
-            sizes[parameter.device] += parameter.nbytes
-        session.watchdog.config = config.watchdog
-        routes = {device: session.routes.choose(device, config.transport, n) for device, n in sizes.items()}
-        self.outlet.connect(routes, config.overlap)
-        device, route = next(iter(routes.items()))
-        if self._config is None or self._config.telemetry != config.telemetry:
-            self.recorder = Recorder(
-                config.telemetry,
-                rank=dist.get_rank(),
-                world=dist.get_world_size(),
-                run_id=session.run_id,
-                clock_offset=session.clock_offset,
-            )
-        if self.timeline is None or self.timeline.lane is not route.lane:
-            self.timeline = Timeline(self.number, route.lane)
-        self._config = config
-        about = {"name": type(self.wrapper.module).__name__, "device": str(device), "config": to_dict(config)}
-        self.recorder.emit(
-            {"kind": "model", "model": self.number, "transport": route.transports[0].name, **about}
+    def _rebuild(self, wrapper: Wrapper, inventory: Inventory) -> None:
+        config, earlier = wrapper.config, None if self.number is None else self.reducer
+        names = self._wanted(inventory)
+        reducer = ModuleReducer(
+            self, self.comm, config, inventory, names, self._codec, self.comm_hook, earlier
         )
-
-    def _attach(self) -> None:
-        assert self.inventory is not None and self._config is not None
-        self.gradients.release()
-        hooks = [self._hook(name, self.inventory.parameters[name]) for name in self._wanted()]
-        self.gradients = Gradients(hooks)
-        self._unplanned = [p for p in self.inventory.parameters.values() if not p.requires_grad]
-        self._hook_tables = [post_accumulate_hooks(hook.parameter) for hook in hooks]
-        self._hook_count = sum(map(len, self._hook_tables))
-        order = [hook for hook in reversed(hooks) if id(hook.parameter) not in self.inventory.sparse]
-        if self.session.rank == 0 and self.steps == 0 and self._config.strategy.plan is None:
-            places = {
-                plain_name(name): n for n, name in enumerate(fx.predict_order(self.wrapper.module) or ())
-            }
-            order.sort(key=lambda hook: places.get(hook.name, len(places)))
+        if self._agreed is not None or wrapper.init_sync:
+            known = set(map(id, self._agreed.parameters.values())) if self._agreed else set()
+            new = [parameter for parameter in inventory.parameters.values() if id(parameter) not in known]
+            broadcast(self.comm, [*new, *self._first_buffers(wrapper, inventory).values()])
+        if earlier is not None:
+            earlier.release()
+        reducer.attach(self)
+        self.reducer, self._agreed = reducer, inventory
+        if self.number is None:
+            self.number = self._group.enlist(self)
+            self.log = RunLog(self.comm, self.number, self._step_recorded)
+            self.buffer_sync.mark(self.synced_buffers())
+        self.log.describe(type(wrapper.module).__name__, config, *next(iter(reducer.channels.items())))
+        self.log.plan(reducer.planner.plan, "the first plan", self.steps)
+        self._unplanned = [
+            parameter for parameter in inventory.parameters.values() if not parameter.requires_grad
+        ]
         self.drift.cancel()
-        self.planner = Planner(
-            self.session.control, self._config, order, self._adopt, self.outlet.comm_hook is not None
-        )
-        self._adopt(self.planner.plan, "the first plan")
 
-    def _hook(self, name: str, parameter: torch.Tensor) -> ReduceHook:
-        assert self.inventory is not None
-        if earlier := find_reduce_hook(parameter):
-            earlier.handle.remove()
-            earlier.owner.cede(parameter)
-        if id(parameter) in self.inventory.large_tables - self.inventory.sparse:
-            return EmbeddingHook(name, parameter, self, self.session.world)
-        return (MatrixHook if is_large_matrix(parameter) else ReduceHook)(name, parameter, self)
-
-    def _adopt(self, plan: Plan, reason: str) -> None:
-        hooks = {hook.name: hook for hook in self.gradients.hooks}
-        # A communication hook divides for itself.
-        scale = 1.0 if self.outlet.comm_hook else 1 / self.session.world
-        buckets = []
-        for index, planned in enumerate(plan.buckets):
-            slots = [hooks[name] for name in planned.names]
-            buckets.append(
-                Bucket(index, slots, self.outlet.routes[slots[0].parameter.device], scale, planned.split)
-            )
-            self.outlet.prepare(buckets[-1])
-        self.gradients.use(buckets)
-        self.plans += 1
-        about = {"plan": self.plans - 1, "step": self.steps, "strategy": plan.strategy, "reason": reason}
-        self.recorder.emit(
-            {"kind": "plan", "model": self.number, **about, "buckets": plan.to_dict()["buckets"]}
-        )
-
-    def detach(self) -> None:
-        """The wrapper is gone. Only the buckets' sizes stay, until the ranks have all noticed."""
-        if self.timeline is not None and self.timeline.lane.runs_behind_host and not self.gone:
-            self.read_timeline()
-            self.recorder.flush()
-        self.gradients.release()
-        self._unplanned = []
-        self.gone = True
-        self.inventory = self._agreed = None
-        self.stash.drop()
-        self.__dict__.pop("planner", None)
-        self.__dict__.pop("recorder", None)
-
-    # Services for a backward pass.
-
-    @property
-    def sort_key(self) -> tuple[float, int, int]:
-        """By number. Copies that have none yet follow, by what they were copied from and then by age."""
-        return (float("inf") if self.number is None else self.number), *self._lineage
-
-    def drop_long_frozen(self) -> bool:
-        """After a step. Parameters frozen for a moment keep their buckets; those that stay so lose them."""
-        self._frozen_for = self._frozen_for + 1 if self.frozen else 0
-        if self._frozen_for < _FROZEN_STEPS or self.wrapper.config.strategy.plan is not None:
-            return False
-        self._frozen_for = 0
-        self.agree()
-        return True
-
-    def send(self, bucket: Bucket, in_backward: bool = False) -> None:
-        self.outlet.send(bucket, bucket is self.gradients.queue[-1], in_backward)
-
-    def read_timeline(self) -> None:
-        wrapper = self._wrapper()
-        for sample in self.timeline.read() if self.timeline and not self.gone else ():
-            self.planner.add(sample)
-            self.recorder.emit(sample.record)
-            if wrapper is not None:
-                wrapper.step_recorded(sample.record)
-
-    def check_weights(self) -> None:
-        """Collective, and waits for the device."""
-        hooks = self.gradients.hooks
-        with plain_torch():
-            mine = checksums([hook.parameter for hook in hooks]).tolist() if hooks else []
-        compare(
-            [hook.name for hook in hooks], self.session.control.meet("checking weights", mine), self.steps
-        )
+    def _step_recorded(self, record: StepRecord) -> None:
+        if (wrapper := self._wrapper()) is not None:
+            wrapper.step_recorded(record)

@@ -2,151 +2,179 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, MutableSequence, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from gradhooks.bucket import Bucket
+from gradhooks.buckets.layout import Bucket
+from gradhooks.comm.stream import Clock, Stamp, Work
+from gradhooks.planning.samples import Sample
 from gradhooks.telemetry.records import BucketTiming, StepRecord
-from gradhooks.transport.lane import Lane, Stamp, Transfer
+
+
+class Transfer(NamedTuple):
+    bucket: Bucket
+    work: Work
+    ready: Stamp
+    last: str  # the parameter that came last
 
 
 @dataclass
-class Stamps:
-    """One step's marks on the lane's clock."""
+class Details:
+    """What a sampled step keeps besides. The fields after `sink` are filled only in profiled steps."""
 
+    transfers: Sequence[Transfer]
+    sink: MutableSequence[Sample] | None  # where the planner wants the sample
+    arrivals: Mapping[str, Stamp] = field(default_factory=dict)
+    dense_arrivals: Mapping[str, Stamp] = field(default_factory=dict)
+    row_bytes: Mapping[str, int] = field(default_factory=dict)
+    walk_ms: float = 0.0
+    probe: Work | None = None
+    host_ms: float = 0.0
+
+
+@dataclass
+class _Step:
     origin: Stamp = None
     time: float = 0.0
     forward_start: Stamp = None
+    forward_waits: list[Stamp] = field(default_factory=list)  # each one's start and end
     forward_end: Stamp = None
-    forward_wait: float = 0.0
     backward_start: Stamp = None
     backward_end: Stamp = None
-    contention: float = 0.0
     end: Stamp = None
+    contention: float = 0.0
     step: int = 0
     plan: int = 0
     extra_bytes: int = 0
-    buckets: list[tuple[int, int, Stamp, str, Transfer]] = field(default_factory=list)
-    # Only in the steps that the planner profiles:
-    arrivals: dict[str, Stamp] = field(default_factory=dict)
-    dense_arrivals: dict[str, Stamp] = field(default_factory=dict)
-    probe: Transfer | None = None
+    details: Details | None = None
+
+    def moments(self) -> list[Stamp]:
+        start = self.backward_start
+        return [self.forward_start or start, self.forward_end or start, start, self.backward_end, self.end]
 
 
-@dataclass(frozen=True)
-class Sample:
-    """A step's record, and what the planner wants besides, in ms after backward began."""
-
-    record: StepRecord
-    ready: dict[str, float]
-    dense_ready: dict[str, float]
-    latency: float | None
-
-
-def _clocks() -> tuple[float, float, float]:
+def _cpu_clocks() -> tuple[float, float, float]:
     return time.perf_counter(), time.thread_time(), time.process_time()
 
 
 class Timeline:
-    def __init__(self, model: int, lane: Lane) -> None:
-        self.model, self.lane = model, lane
-        self.stamps = Stamps()
-        self._unread: deque[Stamps] = deque()
-        self._clocks = _clocks()
+    """Every moment and every wait is on `clock`, so that the parts of a step add up."""
 
-    def mark(self) -> Stamp:
-        stamp = self.lane.now()
-        if self.stamps.origin is None:
-            self.stamps.origin, self.stamps.time = stamp, time.time()
-        return stamp
+    def __init__(self, model: int, clock: Clock) -> None:
+        self.clock, self._model = clock, model
+        self._step = _Step()
+        self._unread: deque[_Step] = deque()
+        self._cpu = _cpu_clocks()
 
     def forward_began(self) -> None:
-        if self.stamps.forward_start is None:
-            self.stamps.forward_start = self.mark()
+        if self._step.forward_start is None:
+            self._step.forward_start = self._mark()
+
+    @contextmanager
+    def waiting_in_forward(self) -> Iterator[None]:
+        began = self._mark()
+        yield
+        if len(self._step.forward_waits) < 2000:  # forwards may go on for ever with no backward
+            self._step.forward_waits += [began, self._mark()]
 
     def forward_ended(self) -> None:
-        self.stamps.forward_end = self.mark()
+        self._step.forward_end = self._mark()
 
     def backward_began(self) -> None:
-        self.stamps.backward_start, self._clocks = self.mark(), _clocks()
+        self._step.backward_start = self._mark()
+        if not self.clock.runs_behind_host:
+            self._cpu = _cpu_clocks()
 
-    def backward_ended(self, buckets: Sequence[Bucket]) -> None:
-        self.stamps.backward_end = self.mark()
-        wall, own, process = (now - then for now, then in zip(_clocks(), self._clocks, strict=True))
-        # Time off the CPU is the reduction's doing only as far as this process's other threads used it.
-        displaced = max(min(wall - own, process - own), 0.0)
-        self.stamps.contention = displaced + sum(bucket.fill_seconds for bucket in buckets)
+    def backward_ended(self, packing_seconds: float) -> None:
+        self._step.backward_end = self._mark()
+        if not self.clock.runs_behind_host:
+            wall, own, process = (now - then for now, then in zip(_cpu_clocks(), self._cpu, strict=True))
+            # Time off the CPU is the reduction's doing only as far as this process's other threads used it.
+            self._step.contention = max(min(wall - own, process - own), 0.0) + packing_seconds
 
-    def step_ended(self, step: int, plan: int, buckets: Sequence[Bucket], extra_bytes: int) -> Stamps:
-        stamps = self.stamps
-        stamps.end, stamps.step, stamps.plan, stamps.extra_bytes = self.mark(), step, plan, extra_bytes
-        stamps.buckets = [
-            (
-                bucket.index,
-                bucket.nbytes,
-                bucket.ready or bucket.transfer.launched,
-                bucket.last,
-                bucket.transfer,
-            )
-            for bucket in buckets
-            if bucket.transfer is not None and bucket.route.lane is self.lane
-        ]
-        self._unread.append(stamps)
-        self.stamps = Stamps(origin=stamps.end, time=time.time())
-        return stamps
+    def step_ended(self, number: int, plan: int, extra_bytes: int, details: Details | None) -> None:
+        step = self._step
+        step.end, step.step, step.plan = self._mark(), number, plan
+        step.extra_bytes, step.details = extra_bytes, details
+        self._unread.append(step)
+        self._step = _Step(origin=step.end, time=time.time())
 
     def discard(self) -> None:
-        self.stamps = Stamps()
+        self._step = _Step()
 
-    def read(self) -> Iterator[Sample]:
-        """The steps whose stamps have become readable."""
-        while self._unread:
-            stamps = self._unread[0]
-            if not self.lane.passed(stamps.end) or (
-                stamps.probe and not self.lane.passed(stamps.probe.finished)
-            ):
-                return
-            self._unread.popleft()
-            ms, began, probe = self.lane.elapsed_ms, stamps.backward_start, stamps.probe
-            yield Sample(
-                self._record(stamps),
-                {name: ms(began, stamp) for name, stamp in stamps.arrivals.items()},
-                {name: ms(began, stamp) for name, stamp in stamps.dense_arrivals.items()},
-                ms(probe.started, probe.finished) if probe else None,
-            )
+    def read(self) -> Iterator[StepRecord]:
+        """The steps whose stamps have become readable. Their samples go to the planner."""
+        while self._unread and self._is_readable(self._unread[0]):
+            step = self._unread.popleft()
+            record = self._record(step)
+            if step.details is not None and step.details.sink is not None:
+                step.details.sink.append(self._sample(record, step.backward_start, step.details))
+            # Not the end, which is the next step's origin.
+            self.clock.recycle({step.origin, *step.moments()[:-1], *step.forward_waits})
+            yield record
 
-    def _record(self, stamps: Stamps) -> StepRecord:
-        def at(stamp: Stamp) -> float:
-            return round(self.lane.elapsed_ms(stamps.origin, stamp or stamps.backward_start), 3)
+    def _mark(self) -> Stamp:
+        stamp = self.clock.now()
+        if self._step.origin is None:
+            self._step.origin, self._step.time = stamp, time.time()
+        return stamp
 
-        buckets: list[BucketTiming] = [
-            {
-                "index": index,
-                "bytes": nbytes,
-                "ready": at(ready),
-                "launched": at(transfer.launched),
-                "started": at(transfer.started),
-                "finished": at(transfer.finished),
-                "last": last,
-            }
-            for index, nbytes, ready, last, transfer in stamps.buckets
-        ]
+    def _is_readable(self, step: _Step) -> bool:
+        probe = [step.details.probe.finished] if step.details and step.details.probe else []
+        return self.clock.passed([step.end, step.origin, *step.moments(), *step.forward_waits, *probe])
+
+    def _record(self, step: _Step) -> StepRecord:
+        moments = self._after(step.origin, [*step.moments(), *step.forward_waits])
+        forward_start, forward_end, backward_start, backward_end, end, *waits = moments
         record: StepRecord = {
             "kind": "step",
-            "model": self.model,
-            "step": stamps.step,
-            "plan": stamps.plan,
-            "time": round(stamps.time, 6),
-            "forward_start": at(stamps.forward_start),
-            "forward_wait": round(stamps.forward_wait * 1e3, 3),
-            "forward_end": at(stamps.forward_end),
-            "backward_start": at(stamps.backward_start),
-            "backward_end": at(stamps.backward_end),
-            "end": at(stamps.end),
-            "exposed_ms": round(self.lane.elapsed_ms(stamps.backward_end, stamps.end), 3),
-            "extra_bytes": stamps.extra_bytes,
-            "buckets": buckets,
+            "model": self._model,
+            "step": step.step,
+            "plan": step.plan,
+            "time": round(step.time, 6),
+            "forward_start": forward_start,
+            "forward_wait": round(sum(waits[1::2]) - sum(waits[::2]), 3),
+            "forward_end": forward_end,
+            "backward_start": backward_start,
+            "backward_end": backward_end,
+            "end": end,
+            "exposed_ms": round(end - backward_end, 3),
+            "extra_bytes": step.extra_bytes,
+            "buckets": [self._timing(step.origin, each) for each in step.details.transfers]
+            if step.details
+            else [],
         }
-        if not self.lane.runs_behind_host:
-            record["contention_ms"] = round(stamps.contention * 1e3, 3)
+        if not self.clock.runs_behind_host:
+            record["contention_ms"] = round(step.contention * 1e3, 3)
         return record
+
+    def _timing(self, origin: Stamp, transfer: Transfer) -> BucketTiming:
+        bucket, work = transfer.bucket, transfer.work
+        ready, launched, started, finished = self._after(
+            origin, [transfer.ready, work.launched, work.started, work.finished]
+        )
+        return {
+            "index": bucket.index,
+            "bytes": bucket.plan.nbytes,
+            "ready": ready,
+            "launched": launched,
+            "started": started,
+            "finished": finished,
+            "last": transfer.last,
+        }
+
+    def _sample(self, record: StepRecord, began: Stamp, details: Details) -> Sample:
+        ready, dense_ready = (
+            dict(zip(stamps, self._after(began, list(stamps.values())), strict=True))
+            for stamps in (details.arrivals, details.dense_arrivals)
+        )
+        probe = details.probe
+        [latency] = self.clock.elapsed_ms(probe.started, [probe.finished]) if probe else [0.0]
+        return Sample(
+            record, ready, dense_ready, details.row_bytes, details.walk_ms, latency, details.host_ms
+        )
+
+    def _after(self, origin: Stamp, stamps: list[Stamp]) -> list[float]:
+        return [round(ms, 3) for ms in self.clock.elapsed_ms(origin, stamps)]

@@ -14,7 +14,7 @@ from gradhooks import strategies
 from gradhooks.config import Config, plugins
 from gradhooks.config.layers import Layers, dotted
 from gradhooks.errors import ConfigError, GradhooksError
-from gradhooks.plan import SPLIT_FROM_BYTES
+from gradhooks.planning.splits import TableUse, choose_splits, may_split
 from gradhooks.report import text
 from gradhooks.report.analysis import Analysis
 from gradhooks.report.buckets import Bucket, fit_link
@@ -155,24 +155,23 @@ class Replay:
     def _plan(self, config: Config, link: Link, ranks: int) -> _Schedule:
         if not self.profile:
             raise NoPrediction("another strategy cannot be replayed: the run ended before it was profiled.")
-        strategy = config.strategy
-        splits = strategy.name == "auto" and strategy.split_embeddings and config.codec.name == "none"
-        parameters, extra_bytes = [], 0.0
+        parameters, uses = [], {}
         for name, timing in self.profile.items():
-            ready, split = timing.get("ready"), None
-            if splits and _worth_splitting(timing, ranks):
-                extra_bytes += timing["row_bytes"]
-                ready, split = timing.get("dense_ready"), "tied"
-                if ready is None:
-                    continue
+            ready, dense, rows = timing.get("ready"), timing.get("dense_ready"), timing.get("row_bytes")
             ready_ms = self.wire.backward_ms if ready is None else ready * self.stretch
-            parameters.append(ParameterInfo(name, timing["bytes"], timing["dtype"], "cpu", ready_ms, split))
+            parameters.append(ParameterInfo(name, timing["bytes"], timing["dtype"], "cpu", ready_ms))
+            if rows is not None:
+                uses[name] = TableUse(rows, dense and dense * self.stretch)
         parameters.sort(key=lambda parameter: parameter.ready_ms or 0.0)
-        moments = {parameter.name: parameter.ready_ms or 0.0 for parameter in parameters}
         # The planner times whole buckets, so to it a codec looks like a faster link.
         total = sum(parameter.nbytes for parameter in parameters)
-        shrink = self._sent(config, total, list(moments)) / max(total, 1)
-        link = Link(link.latency_ms, link.ms_per_byte * shrink)
+        shrink = self._sent(config, total, list(self.profile)) / max(total, 1)
+        link = replace(link, ms_per_byte=link.ms_per_byte * shrink, ranks=ranks)
+        if may_split(config):
+            parameters = choose_splits(parameters, uses, link)
+        extra_bytes = sum(uses[parameter.name].row_bytes for parameter in parameters if parameter.split)
+        parameters = [parameter for parameter in parameters if parameter.split != "rows"]
+        moments = {parameter.name: parameter.ready_ms or 0.0 for parameter in parameters}
         plan = strategies.make_plan(replace(config.strategy, plan=None), parameters, link)
         buckets = [(max(moments[name] for name in b.names), b.nbytes, list(b.names)) for b in plan.buckets]
         split_already = any(bucket.get("split") for bucket in (self.analysis.plan or {}).get("buckets", ()))
@@ -183,11 +182,6 @@ class Replay:
         own = self.analysis.steady["end"] - self.analysis.steady.waited
         deviations = own - np.median(own, axis=1, keepdims=True)
         return float(np.quantile(deviations, 0.5 ** (1 / ranks)))
-
-
-def _worth_splitting(timing: Record, ranks: int) -> bool:
-    rows = timing.get("row_bytes")
-    return rows is not None and timing["bytes"] >= max(SPLIT_FROM_BYTES, rows * ranks)
 
 
 def _with_settings(recorded: Record, settings: Mapping[str, Any]) -> Config:

@@ -6,9 +6,9 @@ import sys
 import torch
 import torch.distributed as dist
 
+from gradhooks.comm.startup import init
 from gradhooks.selftest.devices import gpu_settings
 from gradhooks.selftest.runner import run_all
-from gradhooks.startup import init
 
 
 def main(kind: str = "auto") -> None:

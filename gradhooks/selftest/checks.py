@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from gradhooks._torch.spin import spin
+from gradhooks._torch.cuda import spin
 from gradhooks.codecs.base import Codec, Payload
+from gradhooks.comm.transport import Transport
 from gradhooks.errors import BackwardError
-from gradhooks.grad_hook import register_grad_hook
+from gradhooks.hooks.grad_hooks import register_grad_hook
 from gradhooks.selftest.trial import Gradients, Trial, difference
-from gradhooks.transport.base import Transport
 
 Check = Callable[[torch.device], str | None]
 SETTLED = 25  # steps, by which `auto` has measured and changed its plan

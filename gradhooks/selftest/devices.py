@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 
 import gradhooks
-from gradhooks.startup import nccl_as_own_host
+from gradhooks.comm.startup import nccl_as_own_host
 
 _SHARED = "gradhooks-selftest-"
 

@@ -6,20 +6,25 @@ ending in time. Taking more never hurts the earlier buckets, so this finds a pla
 
 A plan made for one exact bandwidth is fragile. If the link is faster, it idles while large buckets fill; if
 it is slower, buckets that left just in time are late. So the plan is the one that loses least on either.
+
+Each bucket also costs the host some time, so later deadlines are tried while fewer buckets could pay.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
+from statistics import fmean
 
 from gradhooks.strategies.base import ParameterInfo
-from gradhooks.strategies.cost import Link
+from gradhooks.strategies.cost import Link, step_cost
 from gradhooks.strategies.fixed import Size
 
 # A bucket stops growing once its start-up is a fiftieth of its time. More would only raise the price of a
-# gradient that comes later than measured. Both bounds are in bytes.
-_AMORTISED, _LEAST_CAP, _MOST_CAP = 50, 1 << 20, 32 << 20
+# gradient that comes later than measured. The bounds are in bytes. The upper one grows with the job, since a
+# ring sends a bucket in one piece for each rank.
+_AMORTISED, _LEAST_CAP, _MOST_CAP, _CAP_PER_RANK = 50, 1 << 20, 128 << 20, 4 << 20
 _MEASURABLE = 32 << 10  # the time for fewer bytes is all latency and jitter, and says nothing of bandwidth
-_SLACK = 0.003  # the share of backward given up for fewer buckets, each of which also costs host time
+_SLACK = 0.003  # the share of backward that is always given up for fewer buckets
 _SPREAD = (0.7, 1.4)  # transfer times to plan for, as multiples of the measured one
 
 
@@ -31,16 +36,34 @@ class Auto(Size):
         if sum(parameter.nbytes for parameter in sent) < _MEASURABLE:
             return [[parameter.name for parameter in parameters]]
         ready = list(accumulate((parameter.ready_ms or 0.0 for parameter in sent), max))
-        links = [Link(link.latency_ms, link.ms_per_byte * factor) for factor in _SPREAD]
+        links = [replace(link, ms_per_byte=link.ms_per_byte * factor) for factor in _SPREAD]
 
         def pack(stretch: float) -> list[range] | None:
             return _pack(sent, ready, links, [deadline * stretch for deadline in soonest])
 
+        def cost(spans: list[range]) -> float:
+            queue = [(ready[span[-1]], ends[span.stop] - ends[span.start]) for span in spans]
+            return fmean(step_cost(queue, each) for each in links)
+
+        ends = [0, *accumulate(parameter.nbytes for parameter in sent)]
         soonest = [_soonest_end(sent, ready, each) for each in links]
-        spans = pack(_least(pack, 1.0) * (1 + _SLACK))
-        assert spans is not None
+        least, slack = _least(pack, 1.0), _SLACK
+        candidates = [pack(least * (1 + slack)) or []]
+        while slack * min(soonest) < link.host_ms * len(candidates[0]):
+            slack *= 1.5
+            candidates.append(pack(least * (1 + slack)) or [])
+        spans = min(filter(None, candidates), key=cost)
         buckets = [[sent[index].name for index in span] for span in spans]
         return buckets + [[parameter.name] for parameter in parameters if parameter.split == "rows"]
+
+    def _is_full(self, nbytes: int, next_bytes: int) -> bool:
+        """Until it has measured, a bucket closes once it has reached `bucket_size`, as DDP's do."""
+        return max(nbytes, next_bytes) >= self.config.bucket_size
+
+
+def _cap(link: Link) -> float:
+    amortised = link.capacity(_AMORTISED * (link.latency_ms + link.host_ms))
+    return min(max(amortised, _LEAST_CAP), max(_MOST_CAP, _CAP_PER_RANK * link.ranks))
 
 
 def _soonest_end(parameters: Sequence[ParameterInfo], ready: Sequence[float], link: Link) -> float:
@@ -62,7 +85,7 @@ def _pack(
     parameters: Sequence[ParameterInfo], ready: Sequence[float], links: Sequence[Link], deadlines: list[float]
 ) -> list[range] | None:
     """The fullest buckets that end by each link's deadline, or None if there are none."""
-    cap = min(max(links[0].capacity(_AMORTISED * links[0].latency_ms), _LEAST_CAP), _MOST_CAP)
+    cap = _cap(links[0])
     spans = []
     end = len(parameters)
     while end:

@@ -1,6 +1,6 @@
 """The cost model that the planner and the report's predictions share. Times are ms."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 
@@ -10,6 +10,9 @@ class Link:
 
     latency_ms: float
     ms_per_byte: float
+    host_ms: float = 0.0
+    """What each all-reduce takes from the host, whatever its size. No overlap hides that."""
+    ranks: int = 2
 
     def time(self, nbytes: int) -> float:
         return self.latency_ms + nbytes * self.ms_per_byte
@@ -25,3 +28,8 @@ def finish_time(buckets: Iterable[tuple[float, int]], link: Link) -> float:
     for ready, nbytes in buckets:
         free = max(free, ready) + link.time(nbytes)
     return free
+
+
+def step_cost(buckets: Sequence[tuple[float, int]], link: Link) -> float:
+    """The part of a step that bucket edges decide: when the last bucket ends, plus the host time of all."""
+    return finish_time(buckets, link) + link.host_ms * len(buckets)

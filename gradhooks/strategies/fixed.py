@@ -29,12 +29,15 @@ class Size(Strategy):
                 return parameter.name
             kind = parameter.dtype, parameter.device
             count, nbytes = filling.get(kind, (0, 0))
-            if nbytes and nbytes + parameter.nbytes > self.config.bucket_size:
+            if nbytes and self._is_full(nbytes, parameter.nbytes):
                 count, nbytes = count + 1, 0
             filling[kind] = count, nbytes + parameter.nbytes
             return kind, count
 
         return _by_key(parameters, number)
+
+    def _is_full(self, nbytes: int, next_bytes: int) -> bool:
+        return nbytes + next_bytes > self.config.bucket_size
 
 
 class PerParameter(Strategy):

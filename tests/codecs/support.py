@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 
 from gradhooks import codecs
+from gradhooks.comm.transport import Transport
 from gradhooks.config import CodecConfig
-from gradhooks.transport.base import Transport
 
 NAMES = ["bf16", "fp16", "int8", "powersgd"]
 

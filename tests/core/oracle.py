@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import gradhooks
-from gradhooks.transport import arena
+from gradhooks.comm.cpu import arena
 
 WIDE = 136  # a square float32 weight of this width takes the path for large gradients
 SMALL_BUCKETS = {"strategy": {"name": "size", "bucket_size": "2 KiB"}}
@@ -113,7 +113,7 @@ def train_against_oracle(rank, world, device, loop, make=Net, config=None, steps
 
 def capture_steps(model):
     """A list that receives the wrapper's step records."""
-    records, recorder = [], model._replica().recorder
+    records, recorder = [], model._replica().log.recorder
     emit = recorder.emit
     recorder.emit = lambda record: (record["kind"] == "step" and records.append(record), emit(record))
     return records

@@ -14,9 +14,8 @@ import torch.distributed as dist
 from torch import nn
 
 import gradhooks
-from tests.conftest import gpu_env
 from tests.core.oracle import SMALL_BUCKETS, Net, assert_gradients, batch, mean_gradients, mlp
-from tests.ranks import Ranks
+from tests.ranks import Ranks, gpu_env
 
 
 @pytest.fixture
@@ -302,7 +301,7 @@ def _never_wraps(rank, world, device):
 
 def test_a_rank_that_never_wraps_its_model(doomed):
     outcome = doomed(2, _never_wraps, ignore=[1])[0]
-    assert outcome.exit_code == 1 and "Rank 1 never reached gradhooks.DataParallel" in outcome.output
+    assert re.match("StallError: .* Rank 1 never reached gradhooks.DataParallel", outcome.error)
 
 
 def _out_of_step(rank, world, device):

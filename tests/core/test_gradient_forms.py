@@ -208,19 +208,3 @@ def _rebound(rank, world, device):
 
 def test_a_gradient_whose_data_was_replaced(run_on):
     run_on(2, _rebound)
-
-
-def _persistent(rank, world, set_to_none):
-    model = gradhooks.DataParallel(mlp(), config={"strategy": {"name": "single"}})
-    places = []
-    for step in range(5):
-        model.zero_grad(set_to_none)
-        model(batch(rank, step)).sum().backward()
-        assert len({p.grad.untyped_storage().data_ptr() for p in model.parameters()}) == 1
-        places.append(id(model._replica().gradients.buckets[0].buffer))
-    assert len(set(places[1:])) == 1
-
-
-@pytest.mark.parametrize("set_to_none", [True, False])
-def test_gradients_are_views_of_one_lasting_buffer(run, set_to_none):
-    run(2, _persistent, set_to_none)

@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import random
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ import torch.distributed as dist
 from torch import nn
 
 import gradhooks
+from gradhooks.reducer.launch_queue import LaunchQueue
+from gradhooks.reducer.schedule import Schedule
 from tests.core.oracle import (
     SMALL_BUCKETS,
     Net,
@@ -220,3 +224,48 @@ def _subgroup(rank, world):
 
 def test_a_process_group_of_some_ranks(run):
     run(3, _subgroup)
+
+
+def _wrong_guess(rank, world, device, config):
+    """The second wrapper is in the queue of a backward that reaches it on no rank, and then is deleted."""
+    first, second = (gradhooks.DataParallel(mlp().to(device), config=config) for _ in range(2))
+
+    def alone(model, rank):
+        model(batch(rank, 0, device=device)).sum().backward()
+
+    for ending in ("unused", "deleted"):
+        for step in range(10):
+            first.zero_grad(), second.zero_grad()
+            second(first(batch(rank, step, device=device))).sum().backward()
+        with second.no_sync():
+            alone(second, rank)
+        grads = [(parameter, parameter.grad, parameter.grad.clone()) for parameter in second.parameters()]
+        if ending == "deleted":
+            del second
+        first.zero_grad()
+        expected = mean_gradients(first.module, world, alone)
+        with mock.patch.object(LaunchQueue, "_zeros", autospec=True, side_effect=LaunchQueue._zeros) as zeros:
+            alone(first, rank)
+        assert_gradients(first.module, expected, atol=0.1 if "codec" in config else 1e-5, rtol=0.1)
+        assert zeros.called and all(p.grad is grad and torch.equal(grad, copy) for p, grad, copy in grads)
+
+
+@pytest.mark.parametrize("config", [SMALL_BUCKETS, {"codec": "int8"}])
+def test_a_wrapper_that_was_wrongly_expected_is_left_as_it_is(run_on, config):
+    run_on(2, _wrong_guess, config)
+
+
+def test_only_wrappers_that_keep_coming_are_expected():
+    schedule, known = Schedule(), [0, 1]
+    assert schedule.expect([1]) == [1] and schedule.expect(known) == []
+    for _ in range(4):
+        for numbers in [[0]] * 5 + [[0, 1]]:
+            guess = schedule.expect(known)
+            schedule.record(numbers)
+    assert guess == [0, 1] and schedule.expect(known) == [0]
+    rng, wasted = random.Random(0), 0
+    for _ in range(2000):
+        number = rng.randrange(2)
+        wasted += schedule.expect(known) == [1 - number]
+        schedule.record([number])
+    assert wasted < 0.2 * 2000

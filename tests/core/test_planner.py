@@ -2,18 +2,15 @@
 
 import gc
 import sys
-from unittest import mock
 
 import psutil
-import pytest
 import torch
 from torch import nn
 
 import gradhooks
-from gradhooks.reducer import planner
-from gradhooks.strategies import Strategy
+from gradhooks.strategies import Link, Strategy
 from tests.core.oracle import Net, batch, capture_steps, descend, launched_early, mlp
-from tests.core.test_embedding_split import Language, tokens
+from tests.core.test_embedding_split import Language, measuring, tokens
 
 
 def train(model, rank, steps, *args):
@@ -55,42 +52,30 @@ def test_overlap_off(run):
     assert run(2, _no_overlap) == [(3, 0)] * 2
 
 
-def _trial(rank, world, new_plan_ms, later_compute_ms):
+def _trial(rank, world):
     """Returns the number of buckets after each step."""
     model = gradhooks.DataParallel(mlp(), config={"strategy": {"bucket_size": "2 KiB"}})
-    counts = []
-    with (
-        mock.patch.object(planner, "_cost_ms", lambda r: new_plan_ms if len(r["buckets"]) == 1 else 10.0),
-        mock.patch.object(planner, "_compute_ms", lambda r: later_compute_ms if r["step"] > 110 else 10.0),
-        mock.patch.object(planner, "_busy_ms", lambda r: 1.0),
-        mock.patch.object(
-            planner, "Link", lambda *_: gradhooks.strategies.Link(1e6, 1e-9)
-        ),  # one bucket is best
-    ):
-        for _ in range(215):
+    records, counts = capture_steps(model), []
+    with measuring(Link(1e6, 1e-9)):  # one bucket is best
+        for _ in range(24):
             train(model, rank, 1)
             counts.append(len(model.plan.buckets))
     model.check_weights()
-    return counts
+    return counts, [record["plan"] for record in records]
 
 
-def test_a_faster_plan_is_kept_and_all_ranks_switch_at_one_step(run):
-    first, second = run(2, _trial, 9.0, 10.0)
-    assert first == second and first[8] > 1 and set(first[9:]) == {1}
-
-
-@pytest.mark.parametrize("drifted", [False, True])
-def test_a_slower_plan_is_dropped_and_tried_again_only_if_timings_drift(run, drifted):
-    first, second = run(2, _trial, 11.0, 30.0 if drifted else 10.0)
-    assert first == second and first[9] == 1 and first[18] == first[8] > 1
-    assert (1 in first[18:]) == drifted
+def test_all_ranks_switch_plans_at_the_same_steps_and_each_plan_keeps_its_number(run):
+    first, second = run(2, _trial)
+    counts, numbers = first
+    assert first == second and counts[8] > 1 and set(counts[19:]) == {1}
+    assert [number - numbers[9] for number in numbers[9:22]] == [0, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 1, 1]
 
 
 class Measured(Strategy):
     def buckets(self, parameters, link):
         if link is None:
             return [[parameter.name] for parameter in parameters]
-        assert link.latency_ms > 0 and link.ms_per_byte > 0
+        assert link.latency_ms > 0 and link.ms_per_byte > 0 and link.host_ms > 0 and link.ranks == 2
         assert [p.ready_ms for p in parameters] == sorted(p.ready_ms for p in parameters)
         return [[parameter.name for parameter in parameters]]
 
@@ -122,7 +107,7 @@ def _pinned(rank, world, path):
     tuned = job({"strategy": {"bucket_size": "8 KiB"}})
     tuned.plan.save(path)
     first, second = job({"strategy": {"plan": path}}), job({"strategy": {"plan": path}})
-    assert first.plan == tuned.plan and first._replica().plans == 1
+    assert first.plan == tuned.plan and first._replica().log.plan_number == 0
     assert all(map(torch.equal, first.parameters(), second.parameters()))
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import gradhooks
-from gradhooks.transport import arena
+from gradhooks.comm.cpu import arena
 from tests.core.oracle import SMALL_BUCKETS, seeded, train_against_oracle
 from tests.core.test_loops import branch_by_rank_and_step
 from tests.ranks import Ranks
@@ -22,12 +22,16 @@ def _train(rank, world, hosts=None, config=SMALL_BUCKETS, full_on=None):
         os.environ["GRADHOOKS_HOST_ID"] = hosts[rank]
     no_room = mock.patch.object(os, "posix_fallocate", side_effect=OSError(28, "No space left on device"))
 
+    kept = []
+
     def fill_up(net, step):
         if (rank, step) == (full_on, 0):
             no_room.start()
+        if full_on is not None and step == 2:  # an alias of a gradient makes the buffer move
+            kept.append(next(p.grad for p in net.parameters() if p.grad is not None).detach())
 
     model = train_against_oracle(rank, world, "cpu", branch_by_rank_and_step, config=config, change=fill_up)
-    return model._replica().outlet.routes[torch.device("cpu")].transports[0].name
+    return model._replica().reducer.channels[torch.device("cpu")].transports[0].name
 
 
 @pytest.mark.parametrize(
@@ -56,7 +60,7 @@ def test_running_out_of_room_mid_run_on_one_rank(hosts):
 def _share_the_sum(rank, world):
     """Whether this rank summed, for each choice of who is behind. The bits must not depend on it."""
     model = gradhooks.DataParallel(torch.nn.Linear(2, 2))
-    transport = model._replica().outlet.routes[torch.device("cpu")].transports[0]
+    transport = model._replica().reducer.channels[torch.device("cpu")].transports[0]
     host, outcomes = transport._host, []
     cases = [([None] * 3, True), ([1, 3, 2], True), ([5, None, None], True), ([1, 3, 2], False)]
     for busy_since, crowded in cases:
@@ -104,7 +108,7 @@ def test_a_small_dev_shm_falls_back_with_a_warning(tmp_path):
 def _inspect_and_die(rank, world):
     model = gradhooks.DataParallel(torch.nn.Linear(300, 300))
     model(torch.ones(1, 300)).sum().backward()
-    memory = model._replica().outlet.routes[torch.device("cpu")].transports[0]._host.arena
+    memory = model._replica().reducer.channels[torch.device("cpu")].transports[0]._host.arena
     assert memory.offset(model.module.weight.grad) is not None  # no extra copy
     facts = os.fstat(memory.descriptor)
     assert (facts.st_nlink, stat.S_IMODE(facts.st_mode)) == (0, 0o600)  # no name to leave behind

@@ -34,7 +34,8 @@ def planned(parameters=PARAMETERS, link=None, **config):
     ("config", "expected"),
     [
         ({"name": "size", "bucket_size": 100}, [NAMES[:1], NAMES[1:2], NAMES[2:4], NAMES[4:]]),
-        ({"name": "auto", "bucket_size": 600}, [NAMES[:4], NAMES[4:]]),
+        ({"name": "auto", "bucket_size": 550}, [NAMES[:3], NAMES[3:]]),
+        ({"name": "auto", "bucket_size": 100}, [NAMES[:1], NAMES[1:2], NAMES[2:]]),
         ({"name": "per_parameter"}, [[name] for name in NAMES]),
         ({"name": "single"}, [NAMES]),
         ({"name": "layer"}, [NAMES[:2], NAMES[2:3], NAMES[3:]]),

@@ -12,12 +12,13 @@ from unittest import mock
 import pytest
 import torch
 
-from gradhooks.session import dialer
-from gradhooks.session.interface import own_address
-from gradhooks.transport.arena import Arena
-from gradhooks.transport.collective import ConnectionLost
-from gradhooks.transport.handshake import Handshake
-from gradhooks.transport.tcp import Tcp
+from gradhooks.comm.addresses import own_address
+from gradhooks.comm.cpu.arena import Arena
+from gradhooks.comm.cpu.tcp import bootstrap
+from gradhooks.comm.cpu.tcp.transport import Tcp
+from gradhooks.comm.handshake import Handshake
+from gradhooks.comm.sockets import Mesh
+from gradhooks.comm.transport import ConnectionLost
 from tests.core.oracle import seeded
 from tests.core.test_faults import _signal_in_backward
 from tests.core.test_shared_memory import _train
@@ -26,17 +27,18 @@ from tests.ranks import Ranks
 APART = {"GRADHOOKS_HOST_ID": "host-{rank}"}
 
 
-def connect(world, before_answering=lambda cards: None):
+def connect(world, before_answering=lambda addresses: None):
     """Transports over real sockets, one for each thread that stands for a rank."""
     with ExitStack() as stack:
-        handshakes = [stack.enter_context(Handshake(rank, world)) for rank in range(world)]
-        cards = [handshake.listen(socket.AF_INET, "127.0.0.1") for handshake in handshakes]
-        before_answering(cards)
-        for handshake in handshakes:
-            handshake.call(cards)
-        for handshake in handshakes:
-            handshake.answer()
-        return [Tcp(handshake.mesh(threading.Event()), Arena(shared=False)) for handshake in handshakes]
+        handshakes = [stack.enter_context(Handshake(rank, {*range(world)} - {rank})) for rank in range(world)]
+        addresses = [handshake.listen(socket.AF_INET, "127.0.0.1") for handshake in handshakes]
+        before_answering(addresses)
+        for rank, handshake in enumerate(handshakes):
+            for peer in range(rank):
+                handshake.call(peer, addresses[peer], 5)
+        assert all(handshake.answer(5) for handshake in handshakes)
+        meshes = [Mesh(handshake.take_connections(), threading.Event()) for handshake in handshakes]
+        return [Tcp(rank, mesh, Arena(shared=False)) for rank, mesh in enumerate(meshes)]
 
 
 def on_each(transports, action):
@@ -153,9 +155,9 @@ def test_a_closed_or_stopped_mesh_raises():
 def test_callers_without_the_token_are_turned_away_and_the_port_closes():
     strangers, ports = [], []
 
-    def intrude(cards):
-        ports.append(cards[0]["port"])
-        for greeting in (b"", b"GET / HTTP/1.0\r\n\r\n", bytes(16) + b"\1"):
+    def intrude(addresses):
+        ports.append(addresses[0].port)
+        for greeting in (b"", b"GET / HTTP/1.0\r\n\r\n", bytes(19) + b"\1"):
             strangers.append(socket.create_connection(("127.0.0.1", ports[0]), 5))
             strangers[-1].sendall(greeting)
 
@@ -179,17 +181,17 @@ def test_an_interface_gives_its_address():
 
 def _hindered(rank, world, hindrance):
     if hindrance == "many ranks":
-        dialer.MOST_RANKS = world - 1
+        bootstrap.MOST_RANKS = world - 1
     elif hindrance == "two interfaces" and rank == 1:
-        listen = dialer.Dialer._listen
+        listen = bootstrap.TcpBootstrap._listen
 
         def with_two(*arguments):
             with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo,lo"):
                 return listen(*arguments)
 
-        dialer.Dialer._listen = with_two
+        bootstrap.TcpBootstrap._listen = with_two
     elif hindrance == "refused" and rank == 2:
-        mock.patch.object(socket, "create_connection", side_effect=ConnectionRefusedError("no way")).start()
+        mock.patch.object(bootstrap, "_call", side_effect=ConnectionRefusedError("no way")).start()
     return _train(rank, world)
 
 

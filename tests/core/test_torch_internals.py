@@ -1,6 +1,7 @@
 """Each private torch name that the reducer uses still does what it relies on."""
 
 import inspect
+import sys
 import threading
 
 import pytest
@@ -12,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from gradhooks._torch import autograd, ddp, distributed
-from gradhooks.backward_end import at_end_of_backward
-from gradhooks.transport.collective import Collective, finished
+from gradhooks.comm.collective import Gloo, finished
+from gradhooks.reducer.backward_end import at_end_of_backward
 
 
 def leaf():
@@ -61,10 +62,10 @@ def test_post_accumulate_hooks_run_in_the_order_of_their_table():
 
 def test_owners_and_versions_are_counted():
     x, holder = torch.zeros(3), leaf()
-    storages, tensors = autograd.storage_owners(x), autograd.tensor_owners(x)
+    storages, tensors = autograd.storage_owners(x), sys.getrefcount(x)
     alias, holder.grad = x.detach(), x
     autograd.foreach_copy([alias], [torch.ones(3)])
-    assert (autograd.storage_owners(x), autograd.tensor_owners(x)) == (storages + 1, tensors + 1)
+    assert (autograd.storage_owners(x), sys.getrefcount(x)) == (storages + 1, tensors + 1)
     assert autograd.version(x) == 1 and x.tolist() == [1, 1, 1]
 
 
@@ -92,7 +93,7 @@ def _backend(rank, world):
     work = work if rank == 0 else distributed.all_reduce(backend, value, True)
     assert finished(work, 60) and value.item() == 3
     assert distributed.collectives_issued(dist.group.WORLD) == issued + 1
-    transport, out = Collective("gloo", backend, threading.Event()), torch.zeros(2)
+    transport, out = Gloo(backend, threading.Event()), torch.zeros(2)
     transport.all_to_all(out, torch.tensor([0.0, 1.0]) + 2 * rank)
     assert out.tolist() == [rank, rank + 2]
     transport.broadcast(out, 1)
@@ -144,3 +145,24 @@ def _join_settings(rank, world):
 
 def test_join_settings(run):
     assert run(2, _join_settings)[0] == ((False, False), (True, True))
+
+
+def test_tensors_are_flattened_into_new_memory_and_back():
+    tensors = [torch.arange(6.0).view(2, 3).T, torch.ones(())]
+    flat = autograd.flatten(tensors)
+    assert all(map(torch.equal, autograd.unflatten(flat, tensors), tensors))
+    assert autograd.flatten([flat]).data_ptr() != flat.data_ptr()
+    autograd.foreach_zero(tensors)
+    assert flat.sum() == 16 and not any(tensor.any() for tensor in tensors)
+
+
+def _destroyed(rank, world):
+    group, calls = dist.new_group(), []
+    distributed.on_destroy(group, lambda: calls.append("destroyed"))
+    assert dist.get_process_group_ranks(group) == [0, 1] and not calls
+    dist.destroy_process_group(group)
+    return calls
+
+
+def test_destroying_a_group_that_is_still_held_is_noticed(run):
+    assert run(2, _destroyed) == [["destroyed"]] * 2

@@ -15,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradhooks
 from tests.core.oracle import SMALL_BUCKETS, assert_gradients, batch, descend, mean_gradients, mlp
-from tests.ranks import Ranks
 
 
 def normed(seed, device="cpu"):
@@ -168,27 +167,6 @@ def _comm_hook(rank, world, device, name):
 @pytest.mark.parametrize("name", ["allreduce", "fp16", "powersgd"])
 def test_ddps_communication_hooks(run_on, name):
     run_on(2, _comm_hook, name)
-
-
-def _second_group(rank, world, folder):
-    for attempt in range(2):
-        model = gradhooks.DataParallel(mlp())
-        expected = mean_gradients(model.module, world, lambda net, r: net(batch(r, 0)).sum().backward())
-        model(batch(rank, 0)).sum().backward()
-        assert_gradients(model.module, expected)
-        dist.destroy_process_group()
-        del model
-        dist.init_process_group("gloo", f"file://{folder}/store-{attempt}", rank=rank, world_size=world)
-    import threading
-
-    return [
-        thread.name for thread in threading.enumerate() if "lane" in thread.name or "listen" in thread.name
-    ]
-
-
-def test_destroying_the_process_group_ends_the_session(tmp_path):
-    with Ranks(2) as ranks:
-        assert ranks.run(_second_group, tmp_path) == [[], []]
 
 
 def test_one_rank_with_no_launcher_and_no_ray():

@@ -1,14 +1,12 @@
 """What the simulator's own tests share."""
 
-import os
-
 import pytest
 
-from tests.ranks import Ranks
+from tests.ranks import SIMULATED, Ranks
 
 ONLY_SIMULATED = [
     pytest.mark.gpu,
-    pytest.mark.skipif(os.environ.get("CUDASIM") != "1", reason="tests the simulator: use tests/cudasim/run"),
+    pytest.mark.skipif(not SIMULATED, reason="tests the simulator: use tests/cudasim/run"),
 ]
 
 

@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 from gradhooks import GradhooksError, register_reduce_hook
-from gradhooks._torch.spin import spin
+from gradhooks._torch.cuda import spin
 from gradhooks.cli import app
 from gradhooks.selftest import checks, runner
 from gradhooks.selftest.devices import gpu_settings

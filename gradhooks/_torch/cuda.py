@@ -1,0 +1,53 @@
+"""CUDA's streams and events, below torch's public names."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+StreamKey = tuple[int, int, int]
+_RELAXED = 2  # cudaStreamCaptureModeRelaxed
+
+
+def stream_key_reader() -> Callable[[int], StreamKey]:
+    """Names a device's current stream, in a twentieth of the time of `torch.cuda.current_stream`."""
+    return torch._C._cuda_getCurrentStream
+
+
+def stream_handle_reader() -> Callable[[int], int]:
+    """Gives the address of a device's current stream, which is cheaper still to get and to compare."""
+    return torch._C._cuda_getCurrentRawStream
+
+
+def spin(cycles: int) -> None:
+    """Queue a kernel on the current stream that does nothing for this many of the GPU's clock cycles."""
+    torch.cuda._sleep(cycles)
+
+
+@cache
+def _exchange_capture_mode() -> Any:
+    """torch has no binding for this call, but it loads the runtime's symbols for the whole process."""
+    runtime = ctypes.PyDLL(None)
+    name = "hip" if torch.version.hip else "cuda"
+    return getattr(runtime, f"{name}ThreadExchangeStreamCaptureMode", None)
+
+
+def can_relax_capture() -> bool:
+    """False for a build of torch that links the CUDA runtime statically."""
+    return _exchange_capture_mode() is not None
+
+
+class relaxed_capture:
+    """Inside this block, querying an event does not break a graph capture, on this thread or any other."""
+
+    __slots__ = ("_mode",)
+
+    def __enter__(self) -> None:
+        self._mode = ctypes.c_int(_RELAXED)
+        self.__exit__()
+
+    def __exit__(self, *exception: object) -> None:
+        if exchange := _exchange_capture_mode():
+            exchange(ctypes.byref(self._mode))

@@ -1,0 +1,100 @@
+"""The gradient buffer: one flat tensor for each dtype and device, whose views become `.grad`."""
+
+import sys
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from gradhooks._torch.autograd import storage_owners
+from gradhooks.buckets.layout import Kind, Layout, Span
+from gradhooks.comm.stream import Channel
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
+
+
+class GradientBuffer:
+    def __init__(
+        self, layout: Layout, parameters: Sequence[torch.Tensor], channels: Mapping[torch.device, Channel]
+    ) -> None:
+        self.layout, self._parameters, self._channels = layout, parameters, channels
+        self.views: list[torch.Tensor] = []  # by parameter number; an empty one where there is no slot
+        self._memory: dict[Kind, torch.Tensor] = {}
+        self._lay_out(reuse=False)
+
+    def region(self, span: Span) -> torch.Tensor:
+        """The span's memory, flat and with its padding."""
+        key = span.kind, span.start, span.stop
+        if key not in self._regions:
+            if len(self._regions) > 4 * len(self.views):  # those of earlier plans
+                self._regions.clear()
+            self._regions[key] = self._private[span.kind][span.start : span.stop]
+        return self._regions[key]
+
+    def memory(self) -> list[torch.UntypedStorage]:
+        """Holding these keeps the present addresses valid."""
+        return [private.untyped_storage() for private in self._private.values()]
+
+    def claim(self, layout: Layout) -> None:
+        """Before a pass writes the buffer: follow `layout`, and overwrite nothing that the user kept."""
+        if self._count_holders() != self._holders or self._addresses_now() != self._addresses:
+            self._replace_kept_views()
+        aliased = self._count_aliases() != self._aliases or self._has_been_moved()
+        if layout is not self.layout:
+            self.layout = layout
+            self._lay_out(reuse=not aliased and not any(self._live()))
+        elif self._has_been_moved() or (aliased and not all(self._live())):
+            self._lay_out(reuse=False)
+
+    def _live(self) -> list[bool]:
+        """Which views are `.grad` just now. Those are meant to be written, whoever else holds them."""
+        return [self._parameters[number].grad is self.views[number] for number in self.layout.order]
+
+    def _replace_kept_views(self) -> None:
+        """A gradient kept past `zero_grad()` moves out. One whose `.data` was replaced has left already."""
+        holders, addresses = self._count_holders(), self._addresses_now()
+        for number in self.layout.order:
+            if addresses[number] == self._addresses[number]:
+                kept = holders[number] != self._holders[number]
+                if not kept or self._parameters[number].grad is self.views[number]:
+                    continue
+                self.views[number].data = self.views[number].clone()
+            if not self._has_been_moved():
+                with torch.inference_mode(False):
+                    self.views[number] = self.layout.view(
+                        number, self._memory[self.layout.forms[number].kind]
+                    )
+
+    def _lay_out(self, reuse: bool) -> None:
+        layout, self.views = self.layout, [torch.empty(0, device="cpu")] * len(self._parameters)
+        self._regions: dict[tuple[Kind, int, int], torch.Tensor] = {}
+        self._private: dict[Kind, torch.Tensor] = {}
+        with torch.inference_mode(False):
+            if not reuse:
+                self._memory.clear()
+                for kind, size in layout.sizes.items():
+                    self._memory[kind] = self._channels[kind.device].transports[0].empty(size, *kind)
+            for kind, memory in self._memory.items():
+                # The same memory under a storage of its own, so that only the user's aliases are counted.
+                self._private[kind] = memory.zero_().new_empty(0).set_(memory.untyped_storage()[:])
+            for number in layout.order:
+                self.views[number] = layout.view(number, self._memory[layout.forms[number].kind])
+        self._addresses, self._aliases = self._addresses_now(), self._count_aliases()
+        self._holders = self._count_holders()
+
+    def _has_been_moved(self) -> bool:
+        """As `share_memory_()` on any `.grad` does."""
+        return any(
+            memory.data_ptr() != self._private[kind].data_ptr() for kind, memory in self._memory.items()
+        )
+
+    def _addresses_now(self) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, self.views))
+
+    def _count_aliases(self) -> list[int]:
+        return list(map(storage_owners, self._memory.values()))
+
+    def _count_holders(self) -> list[int]:
+        """For each view, its references. torch counts all those from C++ as one more from Python."""
+        return list(map(sys.getrefcount, self.views))

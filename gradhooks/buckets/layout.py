@@ -1,0 +1,140 @@
+"""Where each gradient lies in the gradient buffer, and where a plan cuts that into buckets.
+
+Nothing here changes once it is made, or holds a tensor. Parameters are numbered in the module's order.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from gradhooks.plan import BucketPlan, Plan, summarize
+
+_ALIGNMENT_BYTES = 64  # vectorised kernels need 16, and a cache line has 64
+
+# On CPU, gradients are copied while they are still in cache, and freed for backward to reuse. A large one
+# goes as it arrives. Small ones wait for each other, since a call costs more than their copy.
+_LARGE_BYTES = 64 << 10
+_BATCH_BYTES, _BATCH_SLOTS = 256 << 10, 64
+
+
+class Kind(NamedTuple):
+    """Gradients of one kind share a flat tensor."""
+
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Form(NamedTuple):
+    kind: Kind
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+
+def gradient_form(parameter: torch.Tensor) -> Form:
+    """It has the parameter's own strides, as fused optimizers assume, unless they leave gaps or overlap."""
+    dtype = (parameter.requires_grad and parameter.grad_dtype) or parameter.dtype
+    strides, expected = parameter.stride(), 1
+    for stride, size in sorted(zip(strides, parameter.shape, strict=True)):
+        if size > 1 and stride != expected:
+            strides = torch.empty(parameter.shape, device="meta").stride()
+            break
+        expected *= size
+    return Form(Kind(dtype, parameter.device), parameter.shape, strides)
+
+
+def gradient_forms(parameters: Iterable[torch.Tensor]) -> list[Form]:
+    """Equal ones are one object, which matters to a model of many small tensors."""
+    seen: dict[Form, Form] = {}
+    return [seen.setdefault(form, form) for form in map(gradient_form, parameters)]
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """Neighbouring slots."""
+
+    kind: Kind
+    start: int
+    stop: int
+    numbers: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch(Span):
+    """The slots that are filled by one copy. On CUDA that is a whole bucket."""
+
+    bucket: int
+
+
+@dataclass(frozen=True, eq=False)
+class Bucket(Span):
+    index: int
+    plan: BucketPlan
+    label: str
+    batches: tuple[Batch, ...]
+
+
+class Layout:
+    def __init__(
+        self, names: Sequence[str], forms: Sequence[Form], order: Sequence[str], padded: bool
+    ) -> None:
+        """The parameters in `order` get slots, in that order. Codecs and DDP's hooks want them unpadded."""
+        self.names, self.forms, self.padded = names, forms, padded
+        self._numbers = {name: number for number, name in enumerate(names)}
+        self.order = [self._numbers[name] for name in order]
+        self.sizes: dict[Kind, int] = {}
+        self.offsets = [0] * len(names)
+        self._places = [-1] * len(names)  # among the slots of one kind
+        counts: dict[Kind, int] = {}
+        for number in self.order:
+            kind = forms[number].kind
+            self.offsets[number], self._places[number] = self.sizes.get(kind, 0), counts.get(kind, 0)
+            self.sizes[kind], counts[kind] = self._stop(number), self._places[number] + 1
+
+    def has_slot(self, number: int) -> bool:
+        return self._places[number] >= 0
+
+    def fits(self, plan: Plan) -> bool:
+        """Whether each of its buckets is an unbroken run of slots."""
+        places = ([self._places[self._numbers[name]] for name in bucket.names] for bucket in plan.buckets)
+        return all(max(run) - min(run) < len(run) for run in places)
+
+    def cut(self, plan: Plan) -> list[Bucket]:
+        """The buckets of a plan that fits."""
+        buckets = []
+        for index, planned in enumerate(plan.buckets):
+            numbers = sorted(map(self._numbers.__getitem__, planned.names), key=self._places.__getitem__)
+            batches = tuple(Batch(*self._span(run), index) for run in self._batches(numbers))
+            label = f"bucket {index} ({summarize(planned.names)})"
+            buckets.append(Bucket(*self._span(numbers), index, planned, label, batches))
+        return buckets
+
+    def view(self, number: int, memory: torch.Tensor, start: int = 0) -> torch.Tensor:
+        """A slot in `memory`, which begins at offset `start`. Autograd does not know it as a view."""
+        _, shape, strides = self.forms[number]
+        offset = int(memory.storage_offset()) + self.offsets[number] - start
+        return memory.new_empty(0).set_(memory.untyped_storage(), offset, shape, strides)
+
+    def _stop(self, number: int) -> int:
+        kind, shape, _ = self.forms[number]
+        step = _ALIGNMENT_BYTES // kind.dtype.itemsize if self.padded else 1
+        return self.offsets[number] + -(-shape.numel() // step) * step
+
+    def _span(self, numbers: Sequence[int]) -> tuple[Kind, int, int, tuple[int, ...]]:
+        return self.forms[numbers[0]].kind, self.offsets[numbers[0]], self._stop(numbers[-1]), tuple(numbers)
+
+    def _batches(self, numbers: list[int]) -> list[list[int]]:
+        kind = self.forms[numbers[0]].kind
+        if kind.device.type != "cpu":
+            return [numbers]
+        runs: list[list[int]] = []
+        room = 0
+        for number in numbers:
+            nbytes = self.forms[number].shape.numel() * kind.dtype.itemsize
+            if nbytes >= _LARGE_BYTES or room <= 0 or len(runs[-1]) == _BATCH_SLOTS:
+                runs.append([])
+                room = _BATCH_BYTES if nbytes < _LARGE_BYTES else 0
+            runs[-1].append(number)
+            room -= nbytes
+        return runs

@@ -1,0 +1,1 @@
+"""Connections between ranks: a `Communicator` for each process group, and what it is made of."""

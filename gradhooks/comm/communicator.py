@@ -1,0 +1,204 @@
+"""gradhooks' own connections among the ranks of one process group.
+
+Nothing is ever sent on the user's group, where it could pair with one of the user's own collectives.
+"""
+
+import os
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from gradhooks._torch import distributed as backends
+from gradhooks.comm import bootstrap
+from gradhooks.comm.addresses import choose_interface, host_id, machine_id
+from gradhooks.comm.collective import Gloo, Nccl
+from gradhooks.comm.control import ControlPlane
+from gradhooks.comm.cpu.channels import CpuChannels
+from gradhooks.comm.cuda_stream import CudaStream
+from gradhooks.comm.exchange import Traffic
+from gradhooks.comm.stream import Channel, CommStream
+from gradhooks.comm.transport import Transport
+from gradhooks.comm.waits import Fault, Waits
+from gradhooks.errors import ConfigError, GradhooksError, UnsupportedError
+
+_Transport = TypeVar("_Transport", bound=Transport)
+
+
+class Communicator:
+    """`connect` and the calls that give a channel are collective. The rest are local."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._begin(group)
+
+    def _begin(self, group: dist.ProcessGroup) -> None:
+        self.rank, self.world = group.rank(), group.size()
+        self.global_rank, self.global_world = dist.get_rank(), dist.get_world_size()
+        self.group = weakref.ref(group)
+        # A store can outlive both a restart and a process group, so each start gets keys of its own.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"gradhooks/{attempt}", group.get_group_store())
+        self.store: dist.Store = dist.PrefixStore(str(store.add(f"starts/{self.rank}", 1)), store)
+        self.waits, self.traffic = Waits(), Traffic()
+        self.streams: list[CommStream] = []
+        self.hosts: list[list[int]] = []  # the ranks of each
+        self.neighbours: dict[int, int] = {}  # the process id of each rank on this host
+        self._backend_names = dist.get_backend_config(group)
+        self._timeout = float("inf")
+        self._control: ControlPlane | None = None
+        self._transports: list[Transport] = []
+        self._cpu: CpuChannels | None = None
+        self._cuda: dict[torch.device, Channel] = {}
+
+    def connect(self) -> None:
+        mesh = bootstrap.connect(self.store, self.rank, self.world, self.waits)
+        self._control = ControlPlane(mesh, self.rank, self.world, self.waits, self.traffic, self.issued)
+        places = self.control.all_gather_object("connecting", [host_id(), machine_id()])
+        pids = self.control.all_gather_object("connecting", os.getpid())
+        self.run_id = self.control.from_rank_0("connecting", lambda: os.urandom(8).hex())
+        hosts: dict[str, list[int]] = {}
+        for rank, (host, _) in enumerate(places):
+            hosts.setdefault(host, []).append(rank)
+        self.hosts = list(hosts.values())
+        self.neighbours = {rank: pids[rank] for rank in hosts[places[self.rank][0]]}
+        self.clock_offset = 0.0  # turns this host's Unix time into rank 0's
+        if len({machine for _, machine in places}) > 1:
+            offset = self._measure_clock_offset()
+            self.clock_offset = 0.0 if places[0][1] == machine_id() else offset
+
+    def restart(self, group: dist.ProcessGroup) -> None:
+        """Abort, and become this rank's end of another group. `connect` comes next."""
+        self.abort()
+        self._begin(group)
+
+    def abort(self) -> None:
+        """Like `close`, but waits for no transfer. The results of those under way are undefined."""
+        for transport in self._transports:
+            if isinstance(transport, Nccl):
+                transport.abort()
+        self.close()
+
+    def close(self) -> None:
+        """End the threads and connections, once the devices have finished what was submitted."""
+        self.waits.stopped.set()
+        for stream in self.streams:
+            stream.close()
+        for transport in self._transports:
+            transport.close()
+        if self._control is not None:
+            self._control.close()
+        self.streams, self._transports, self._cpu, self._cuda = [], [], None, {}
+        self.store = dist.HashStore()  # the job's own may have a server that lives as long as it is held
+
+    @property
+    def control(self) -> ControlPlane:
+        assert self._control is not None, "not connected"
+        return self._control
+
+    def gradient_channel(self, device: torch.device, choice: str, nbytes: int) -> Channel:
+        """For `nbytes` of gradients on `device`, where `choice` is the config's `transport`."""
+        if device.type == "cpu":
+            return self._cpu_channels().for_gradients(choice, nbytes)
+        channel = self._cuda_channel(device)
+        if choice == "shared_memory":
+            raise ConfigError(f'transport = "shared_memory" is for CPU models, and this one is on {device}')
+        return channel
+
+    def broadcast_channel(self, device: torch.device, nbytes: int) -> Channel:
+        return (
+            self._cpu_channels().for_broadcast(nbytes) if device.type == "cpu" else self._cuda_channel(device)
+        )
+
+    def is_capturing(self) -> bool:
+        """Whether the caller's work is being recorded into a CUDA graph."""
+        return bool(self._cuda) and torch.cuda.is_current_stream_capturing()
+
+    def wait_all(self) -> None:
+        """Put the caller's next work after every submitted transfer."""
+        try:
+            for stream in self.streams:
+                stream.wait()
+        except BaseException as error:
+            self.fail(error)
+            raise
+
+    def fail(self, error: BaseException) -> None:
+        """End the job for a local error that leaves this rank's transfers out of step with its peers'."""
+        message = f"rank {self.rank} failed while reducing gradients: {type(error).__name__}: {error}"
+        self.waits.fail(Fault(GradhooksError, message, [self.rank]))
+
+    def set_timeout(self, seconds: float) -> None:
+        """NCCL ends the process, from a thread that needs no GIL, once a collective has taken this long."""
+        self._timeout = seconds
+        for transport in self._transports:
+            if isinstance(transport, Nccl):
+                transport.set_timeout(seconds)
+
+    def issued(self) -> int:
+        """How many collectives the user has called on their own group."""
+        with suppress(RuntimeError, AttributeError):
+            return backends.collectives_issued(self.group())  # type: ignore[arg-type]
+        return 0
+
+    def own(self, transport: _Transport) -> _Transport:
+        """Have it closed with this communicator."""
+        self._transports.append(transport)
+        return transport
+
+    def gloo(self, name: str, ranks: Sequence[int]) -> Gloo:
+        """Collective among `ranks`. Gloo chooses its address only where that is known to work."""
+        tried = "gloo" in self._backend_names or len(self.hosts) == 1 or os.environ.get("GLOO_SOCKET_IFNAME")
+        with self.waits.blocking("its peers to connect"):
+            store, interface = dist.PrefixStore(name, self.store), None if tried else choose_interface()
+            backend = backends.gloo_backend(store, ranks.index(self.rank), len(ranks), interface)
+        return self.own(Gloo(backend, self.waits.stopped))
+
+    def _cpu_channels(self) -> CpuChannels:
+        if self._cpu is None:
+            self._cpu = CpuChannels(self)
+            self.streams.append(self._cpu.collective.stream)
+        return self._cpu
+
+    def _cuda_channel(self, device: torch.device) -> Channel:
+        if device in self._cuda:
+            return self._cuda[device]
+        if device.type != "cuda":
+            raise UnsupportedError(
+                f"gradhooks reduces on CPU and CUDA, and this model has tensors on {device}"
+            )
+        name, stream, group = f"cuda-{len(self._cuda)}", CudaStream(device), self.group()
+        self.streams.append(stream)
+        if "nccl" not in self._backend_names or group is None:
+            channel = Channel(stream, [self.gloo(name, range(self.world))], may_overlap=False)
+        else:
+            with self.waits.blocking("NCCL to connect"), torch.cuda.device(device):
+                backend = backends.nccl_backend(dist.PrefixStore(name, self.store), group, self._timeout)
+                channel = Channel(stream, [self.own(Nccl(backend))])
+                channel.submit(partial(_connect_nccl, device), "NCCL to connect").wait()
+        self._cuda[device] = channel
+        return channel
+
+    def _measure_clock_offset(self) -> float:
+        """At some instant of a round every rank is inside it. That bounds the offset from rank 0's clock."""
+        spans = []
+        for _ in range(8):
+            entered = time.time()
+            self.control.all_reduce_object("comparing clocks", 0, max)
+            spans.append([entered, time.time()])
+        pairs = list(zip(self.control.from_rank_0("comparing clocks", lambda: spans), spans, strict=True))
+        lowest = max(theirs[0] - mine[1] for theirs, mine in pairs)
+        highest = min(theirs[1] - mine[0] for theirs, mine in pairs)
+        return (lowest + highest) / 2
+
+
+def _connect_nccl(device: torch.device, transport: Transport) -> None:
+    """NCCL connects at the first use of each pattern, and blocks the host to do so. A hook must not."""
+    one, many = torch.zeros(1, device=device), torch.zeros(transport.world, device=device)
+    transport.all_reduce(one)
+    transport.all_gather(many, one)
+    transport.broadcast(one, 0)

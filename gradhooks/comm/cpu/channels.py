@@ -1,0 +1,117 @@
+"""Choose and connect what carries the tensors of CPU ranks. Every call here is collective."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from gradhooks.comm.cpu import arena
+from gradhooks.comm.cpu.shared_memory import Host, SharedMemory
+from gradhooks.comm.cpu.tcp.bootstrap import TcpBootstrap
+from gradhooks.comm.cpu.tcp.transport import Tcp
+from gradhooks.comm.cpu.threads import SideThreads
+from gradhooks.comm.stream import Channel
+from gradhooks.comm.transport import Transport
+from gradhooks.errors import ConfigError
+from gradhooks.telemetry.events import report
+
+if TYPE_CHECKING:
+    from gradhooks.comm.communicator import Communicator
+
+_THREADS = 2  # while one transfer waits for a reply or a core, the other keeps the link busy
+_INBOX_SHARE = 0.023  # of the largest model's gradients for each thread, so that both stay under 5%
+_SMALL_BROADCAST_BYTES = 256 << 10
+
+
+class CpuChannels:
+    def __init__(self, comm: "Communicator") -> None:
+        self._comm, self._tcp = comm, TcpBootstrap(comm)
+        self._neighbours = next(ranks for ranks in comm.hosts if comm.rank in ranks)
+        transports = [comm.gloo(f"cpu-{index}", range(comm.world)) for index in range(_THREADS)]
+        self.collective = Channel(SideThreads(_THREADS, comm.waits), transports)
+        self._direct: Channel | None = None
+        self._most_bytes = 0
+        self._shared: SharedMemory | str | None = None  # a string says why there is none
+
+    def for_gradients(self, choice: str, nbytes: int) -> Channel:
+        """`choice` is the config's `transport`."""
+        comm = self._comm
+        if choice == "collective" or comm.world == 1:
+            return self.collective
+        direct = self._direct = self._direct or self._connect_directly()
+        self._most_bytes = max(self._most_bytes, nbytes)
+        for transport in direct.transports:
+            if isinstance(transport, Tcp):
+                transport.limit_inboxes(int(self._most_bytes * _INBOX_SHARE))
+        if len(comm.hosts) == comm.world:
+            if choice == "shared_memory":
+                raise ConfigError('transport = "shared_memory" needs ranks that share a host, and no two do')
+            return direct
+        if self._shared is None:
+            self._shared = self._share_memory(direct.transports[0])
+        problem = self._shared if isinstance(self._shared, str) else self._lack_of_room(nbytes)
+        if problem:
+            if comm.rank == 0:
+                report(
+                    "warning", f"gradients go through sockets, which is slower than shared memory: {problem}"
+                )
+            return direct
+        assert isinstance(self._shared, SharedMemory)
+        return Channel(direct.stream, [self._shared])
+
+    def for_broadcast(self, nbytes: int) -> Channel:
+        """A root that sends to each peer itself is quickest for few bytes, and a tree for many."""
+        return (self._direct if nbytes <= _SMALL_BROADCAST_BYTES else None) or self.collective
+
+    def _connect_directly(self) -> Channel:
+        """The same threads over TCP connections of our own, or over Gloo if there can be none."""
+        memory = None
+        with suppress(OSError, AttributeError):  # AttributeError: this Python has no memfd_create
+            memory = arena.Arena(shared=False)
+        transports = [self._connect_tcp([range(self._comm.world)], memory) for _ in range(_THREADS)]
+        if not all(transports):
+            return self.collective
+        return Channel(self.collective.stream, [transport for transport in transports if transport])
+
+    def _connect_tcp(self, groups: Sequence[Sequence[int]], memory: arena.Arena | None) -> Transport | None:
+        transport = self._tcp.connect(groups, memory)
+        return transport and self._comm.own(transport)
+
+    def _share_memory(self, everyone: Transport) -> SharedMemory | str:
+        comm = self._comm
+        host: Host | None = None
+        try:
+            host = Host(comm.rank, self._neighbours, comm.waits.stopped)
+            address = host.address()
+        except (OSError, AttributeError) as error:  # AttributeError: not Linux
+            address = {"problem": str(error)}
+        addresses = comm.control.all_gather_object("sharing memory", address)
+        problem = next((address["problem"] for address in addresses if "problem" in address), None)
+        if problem is None and host is not None:
+            try:
+                host.connect(addresses)
+            except (OSError, ValueError) as error:
+                problem = str(error)
+        problem = self._first_problem(problem)
+        if problem is not None or host is None:
+            return str(problem)
+        host.seal()
+        slices = min(map(len, comm.hosts))
+        if len(comm.hosts) == 1:
+            return comm.own(SharedMemory(host, slices, everyone, everyone, None))
+        within = comm.gloo(f"within-{self._neighbours[0]}", self._neighbours)
+        owners = [[ranks[index] for ranks in comm.hosts] for index in range(slices)]
+        across = self._connect_tcp(owners, host.arena)
+        if across is None and host.index < slices:
+            across = comm.gloo(f"across-{host.index}", owners[host.index])
+        return comm.own(SharedMemory(host, slices, everyone, within, across))
+
+    def _lack_of_room(self, nbytes: int) -> str | None:
+        needed, free = nbytes * len(self._neighbours), arena.free_bytes()
+        problem = (
+            f"{arena.DIRECTORY} has {free / 1e6:.0f} MB free, and the ranks of one host need "
+            f"{needed / 1e6:.0f} MB. In Docker, raise --shm-size."
+        )
+        return self._first_problem(problem if needed > free else None)
+
+    def _first_problem(self, mine: str | None) -> str | None:
+        return next(filter(None, self._comm.control.all_gather_object("sharing memory", mine)), None)

@@ -1,0 +1,228 @@
+"""All-reduce through shared memory among the ranks of a host, and over the network between hosts.
+
+Each rank takes one slice of the tensor. It sums the host's copies of that slice, sums that with the other
+hosts if there are any, and writes the result into every copy. Pipes carry the two signals, "my tensor is
+here" and "my slice is done". They also order the memory accesses, let a waiting rank sleep, and close when a
+rank dies.
+
+Where the ranks' own threads fill the cores, a sum delays backward. The step waits for the rank that is
+furthest behind, so on one host that rank takes no slice while it still has gradients to compute.
+"""
+
+import logging
+import os
+import select
+import struct
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from gradhooks.comm.cpu.arena import DIRECTORY, Arena, map_peer
+from gradhooks.comm.transport import POLL_SECONDS, ConnectionLost, Transport
+
+_SIGNAL = struct.Struct("qd")
+_PRIVATE = -1  # in place of an offset: this rank's tensor is not in its arena
+_PIECE_BYTES = 2 << 20  # a sum of this size is still in cache when it is copied
+
+
+class Signal(NamedTuple):
+    offset: int = 0
+    busy_since: float = 0.0
+
+
+@dataclass
+class _Neighbour:
+    memory: torch.Tensor
+    inbound: int
+    outbound: int
+
+
+class Host:
+    """This rank's arena, and its connections to the other ranks of its host."""
+
+    def __init__(self, rank: int, ranks: Sequence[int], stopped: threading.Event) -> None:
+        self.index = ranks.index(rank)
+        self.arena = Arena()
+        self.neighbours: list[_Neighbour] = []
+        self._rank, self._stopped = rank, stopped
+        self._pipes = {peer: os.pipe() for peer in ranks if peer != rank}
+        self._descriptors = {descriptor for pipe in self._pipes.values() for descriptor in pipe}
+        self._close_pipes = weakref.finalize(self, _close_all, self._descriptors)
+        self._close_pipes.atexit = False
+        self._token = self.arena.empty(1, torch.int64)
+        if self._token is None:
+            raise OSError(f"{DIRECTORY} is full")
+        self._token[0] = int.from_bytes(os.urandom(7))
+
+    def address(self) -> dict[str, Any]:
+        """What a neighbour needs to connect."""
+        assert self._token is not None
+        inlets = {str(peer): pipe[1] for peer, pipe in self._pipes.items()}
+        return {
+            "pid": os.getpid(),
+            "arena": self.arena.descriptor,
+            "token": int(self._token),
+            "pipes": inlets,
+        }
+
+    def connect(self, addresses: Sequence[dict[str, Any]]) -> None:
+        for peer, (inbound, _) in self._pipes.items():
+            theirs = addresses[peer]
+            memory = map_peer(theirs["pid"], theirs["arena"])
+            if int(memory[:8].view(torch.int64)) != theirs["token"]:
+                raise OSError(f"rank {peer}'s memory is not the one that this rank can see")
+            outbound = os.open(f"/proc/{theirs['pid']}/fd/{theirs['pipes'][str(self._rank)]}", os.O_WRONLY)
+            self._descriptors.add(outbound)
+            self.neighbours.append(_Neighbour(memory, inbound, outbound))
+
+    def seal(self) -> None:
+        """Once all have connected, leave each pipe with one writer, so that its death reads as an end."""
+        for _, inlet in self._pipes.values():
+            self._descriptors.remove(inlet)
+            os.close(inlet)
+
+    def exchange(self, mine: Signal) -> list[Signal]:
+        """Send each neighbour a signal. Returns the host's signals in rank order, with ours among them."""
+        try:
+            for neighbour in self.neighbours:
+                os.write(neighbour.outbound, _SIGNAL.pack(*mine))
+            signals = [self._read(neighbour.inbound) for neighbour in self.neighbours]
+        except (OSError, struct.error) as error:
+            raise ConnectionLost("a rank on this host closed its connection") from error
+        signals.insert(self.index, mine)
+        return signals
+
+    def copies(self, mine: torch.Tensor, signals: Sequence[Signal]) -> list[torch.Tensor]:
+        """Each rank's tensor, in rank order."""
+        theirs = [signal.offset for index, signal in enumerate(signals) if index != self.index]
+        copies = [
+            neighbour.memory[offset : offset + mine.nbytes].view(mine.dtype)
+            for neighbour, offset in zip(self.neighbours, theirs, strict=True)
+        ]
+        copies.insert(self.index, mine)
+        return copies
+
+    def close(self) -> None:
+        """The arena stays for as long as a gradient lives in it."""
+        self.neighbours = []
+        self._close_pipes()
+
+    def is_crowded(self) -> bool:
+        """Whether the ranks' compute threads leave no core free."""
+        return (len(self.neighbours) + 1) * torch.get_num_threads() >= len(os.sched_getaffinity(0))
+
+    def _read(self, descriptor: int) -> Signal:
+        poll = select.poll()
+        poll.register(descriptor, select.POLLIN)
+        while not poll.poll(POLL_SECONDS * 1e3):
+            if self._stopped.is_set():
+                raise ConnectionLost("the job is shutting down")
+        return Signal(*_SIGNAL.unpack(os.read(descriptor, _SIGNAL.size)))
+
+
+def _close_all(descriptors: set[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+class SharedMemory(Transport):
+    """`everyone` spans the job and `within` this host. `across` joins the owners of this rank's slice."""
+
+    def __init__(
+        self, host: Host, slices: int, everyone: Transport, within: Transport, across: Transport | None
+    ) -> None:
+        self.rank, self.world = everyone.rank, everyone.world
+        self._one_host = within.world == everyone.world
+        self.name = "shared_memory" if self._one_host else f"shared_memory+{(across or everyone).name}"
+        self._host, self._slices = host, slices
+        self._everyone, self._within, self._across = everyone, within, across
+        self._warned = False
+
+    def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        shared = self._shared(numel, dtype) if numel else None
+        return super().empty(numel, dtype, device) if shared is None else shared
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        if not tensor.numel():
+            return
+        flat = shared = tensor.view(-1)
+        if self._host.arena.offset(flat) is None:
+            staging = self._shared(flat.numel(), flat.dtype)
+            shared = flat if staging is None else staging.copy_(flat)
+        offset = self._host.arena.offset(shared)
+        busy_since = (self._one_host and self._host.is_crowded() and self.busy_since) or 0.0
+        signals = self._host.exchange(Signal(_PRIVATE if offset is None else offset, busy_since))
+        if any(signal.offset == _PRIVATE for signal in signals):
+            self._sum_through_sockets(shared)
+        else:
+            self._sum_my_slice(shared, signals)
+            self._host.exchange(Signal())
+        if shared is not flat:
+            flat.copy_(shared)
+
+    def all_gather(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
+        self._everyone.all_gather(out, tensor)
+
+    def all_to_all(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
+        self._everyone.all_to_all(out, tensor)
+
+    def broadcast(self, tensor: torch.Tensor, root: int) -> None:
+        self._everyone.broadcast(tensor, root)
+
+    def close(self) -> None:
+        self._host.close()
+
+    def _my_slice(self, numel: int, excused: int | None = None) -> tuple[int, int]:
+        """Hosts may have unequal numbers of ranks. Those past the smallest host's count take nothing."""
+        workers = [index for index in range(self._slices) if index != excused]
+        if self._host.index not in workers:
+            return 0, 0
+        place = workers.index(self._host.index)
+        return numel * place // len(workers), numel * (place + 1) // len(workers)
+
+    def _sum_my_slice(self, flat: torch.Tensor, signals: Sequence[Signal]) -> None:
+        """Always in rank order, so that the bits do not depend on who sums."""
+        times = [signal.busy_since for signal in signals]
+        start, end = self._my_slice(len(flat), times.index(max(times)) if any(times) else None)
+        if start == end:
+            return
+        copies = [copy[start:end] for copy in self._host.copies(flat, signals)]
+        if self._across is not None:
+            total = copies.pop(self._host.index)  # in this rank's arena, from where it can be sent
+            for part in copies:
+                total.add_(part)
+            self._across.all_reduce(total)
+            for part in copies:
+                part.copy_(total)
+            return
+        pieces = [copy.split(_PIECE_BYTES // flat.element_size()) for copy in copies]
+        for total, *parts in zip(*pieces, strict=True):
+            for part in parts:
+                total.add_(part)
+            for part in parts:
+                part.copy_(total)
+
+    def _sum_through_sockets(self, flat: torch.Tensor) -> None:
+        """The same steps when /dev/shm is full. Other hosts see no difference, so they need not agree."""
+        self._within.all_reduce(flat)
+        if self._one_host:
+            return
+        start, end = self._my_slice(flat.numel())
+        if self._across is not None:
+            self._across.all_reduce(flat[start:end])
+        flat[:start].zero_()
+        flat[end:].zero_()
+        self._within.all_reduce(flat)
+
+    def _shared(self, numel: int, dtype: torch.dtype) -> torch.Tensor | None:
+        tensor = self._host.arena.empty(numel, dtype)
+        if tensor is None and not self._warned:
+            self._warned = True
+            logging.getLogger("gradhooks").warning(
+                "gradhooks: %s is full, so some gradients go through sockets, which is slower.", DIRECTORY
+            )
+        return tensor

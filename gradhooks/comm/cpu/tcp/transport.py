@@ -1,0 +1,134 @@
+"""Collectives over a mesh of TCP connections, for CPU tensors."""
+
+import torch
+
+from gradhooks.comm.cpu.arena import Arena
+from gradhooks.comm.sockets import WAKE_BYTES, FileSpan, Mesh
+from gradhooks.comm.transport import Transport, as_bytes
+
+_ONE_HOP_BYTES = 64 << 10  # up to this much traffic, latency costs more than sending the whole to everyone
+_NO_COPY_BYTES = 512 << 10  # from this size, a copy costs more than waiting for the peers' receipts
+_LEAST_PIECE_BYTES = 64 << 10
+
+Inbox = tuple[torch.Tensor, memoryview]  # one peer's piece, and the same memory as bytes
+
+
+def _memory(tensor: torch.Tensor) -> memoryview:
+    return as_bytes(tensor).numpy().data
+
+
+class Tcp(Transport):
+    """Tensors in `arena` are sent without a copy."""
+
+    name = "tcp"
+
+    def __init__(self, rank: int, mesh: Mesh, arena: Arena | None) -> None:
+        self.rank, self.world = rank, len(mesh.peers) + 1
+        self._mesh, self._peers, self._arena = mesh, mesh.peers, arena
+        self._piece_bytes = WAKE_BYTES
+        self._scratch: torch.Tensor | None = None
+        self._inboxes: dict[torch.dtype, list[Inbox]] = {}  # views of the scratch
+
+    def limit_inboxes(self, nbytes: int) -> None:
+        """Smaller pieces take more wakes, and give the same bits."""
+        pieces = nbytes // len(self._peers) // _LEAST_PIECE_BYTES
+        self._piece_bytes = min(max(pieces, 1) * _LEAST_PIECE_BYTES, WAKE_BYTES)
+        self._scratch, self._inboxes = None, {}
+
+    def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        large = numel * dtype.itemsize >= _NO_COPY_BYTES
+        backed = self._arena.empty(numel, dtype) if self._arena and large else None
+        return super().empty(numel, dtype, device) if backed is None else backed
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        flat = tensor.view(-1)
+        if flat.nbytes * len(self._peers) > _ONE_HOP_BYTES:
+            self._reduce_by_slices(flat)
+        elif flat.numel():
+            parts = flat.new_empty(self.world, len(flat))
+            self.all_gather(parts, flat)
+            flat.copy_(parts[0])
+            for part in parts[1:]:
+                flat.add_(part)
+
+    def all_gather(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
+        if tensor.numel():
+            self._swap(_memory(out), [_memory(tensor)] * self.world)
+
+    def all_to_all(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
+        if tensor.numel():
+            self._swap(_memory(out), self._parts(_memory(tensor)))
+
+    def broadcast(self, tensor: torch.Tensor, root: int) -> None:
+        if not tensor.numel():
+            return
+        if root == self.rank:
+            for peer in self._peers.values():
+                peer.send(_memory(tensor))
+        else:
+            self._peers[root].expect(_memory(tensor))
+        self._mesh.wait()
+
+    def close(self) -> None:
+        self._mesh.close()
+        self._arena, self._scratch, self._inboxes = None, None, {}
+
+    def _parts(self, memory: memoryview) -> list[memoryview]:
+        size = len(memory) // self.world
+        return [memory[rank * size : (rank + 1) * size] for rank in range(self.world)]
+
+    def _swap(self, out: memoryview, outgoing: list[memoryview]) -> None:
+        incoming = self._parts(out)
+        for rank, peer in self._peers.items():
+            peer.send(outgoing[rank])
+            peer.expect(incoming[rank])
+        incoming[self.rank][:] = outgoing[self.rank]
+        self._mesh.wait()
+
+    def _reduce_by_slices(self, flat: torch.Tensor) -> None:
+        """Each rank sums one slice, piece by piece while it is in cache, and sends each sum to the others.
+
+        A sum overwrites bytes that its sender has already read, so those may be sent without a copy.
+        """
+        memory, width = _memory(flat), flat.element_size()
+        lend = flat.nbytes >= _NO_COPY_BYTES
+        offset = self._arena.offset(flat) if self._arena and lend else None
+
+        def span(start: int, end: int) -> memoryview | FileSpan:
+            if offset is None or self._arena is None:
+                return memory[start * width : end * width]
+            return FileSpan(self._arena.descriptor, offset + start * width, offset + end * width)
+
+        edges = [flat.numel() * rank // self.world for rank in range(self.world + 1)]
+        for rank, peer in self._peers.items():
+            peer.send(span(edges[rank], edges[rank + 1]))
+        inboxes = self._inboxes_for(flat.dtype)
+        step, last = inboxes[0][0].numel(), edges[self.rank + 1]
+        for start in range(edges[self.rank], last, step):
+            end = min(start + step, last)
+            self._add_incoming(flat[start:end], inboxes)
+            for peer in self._peers.values():
+                peer.send(span(start, end))
+        for rank, peer in self._peers.items():
+            peer.expect(memory[edges[rank] * width : edges[rank + 1] * width])
+        self._mesh.wait()
+        if lend:  # the caller may change the sums only when every peer has them
+            self._swap(memoryview(bytearray(self.world)), [memoryview(b"\0")] * self.world)
+
+    def _inboxes_for(self, dtype: torch.dtype) -> list[Inbox]:
+        """Kept, because backward empties the caches between two wakes, and then every torch call is slow."""
+        if dtype not in self._inboxes:
+            if self._scratch is None:
+                shape = len(self._peers), self._piece_bytes
+                self._scratch = torch.empty(shape, dtype=torch.uint8, device="cpu")
+            self._inboxes[dtype] = [(row.view(dtype), _memory(row)) for row in self._scratch]
+        return self._inboxes[dtype]
+
+    def _add_incoming(self, piece: torch.Tensor, inboxes: list[Inbox]) -> None:
+        """In rank order, whichever comes first, so that a run can be repeated bit for bit."""
+        nbytes = piece.nbytes
+        for peer, (_, memory) in zip(self._peers.values(), inboxes, strict=True):
+            peer.expect(memory[:nbytes])
+        self._mesh.wait(flush=False)
+        for tensor, memory in inboxes:
+            piece.add_(tensor if nbytes == len(memory) else tensor[: piece.numel()])

@@ -1,0 +1,64 @@
+"""Start torch.distributed from a launcher's variables."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from gradhooks.errors import GradhooksError
+
+
+def init(backend: str | None = None) -> torch.device:
+    """Join the job that torchrun or `gradhooks run` started, and return this rank's device.
+
+    The backend is NCCL with CUDA and Gloo without. With no launcher, the job is this one process. A process
+    group that is already running is kept.
+    """
+    if dist.is_initialized():
+        backend = (
+            dist.get_backend_config()
+        )  # a group that was started with no backend has one for each device
+    backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
+    device = _claim_gpu() if "nccl" in backend.lower() and torch.cuda.is_available() else torch.device("cpu")
+    if not dist.is_initialized():
+        store, rank, world = _rendezvous()
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world)
+    return device
+
+
+def nccl_as_own_host(name: str) -> dict[str, str]:
+    """Variables that make NCCL treat this rank as a separate host, which it reaches only by sockets."""
+    off = dict.fromkeys(("NCCL_IB_DISABLE", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"), "1")
+    return {"NCCL_HOSTID": name, "NCCL_NET": "Socket", **off}
+
+
+def _claim_gpu() -> torch.device:
+    index, count = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()
+    if count == 1:  # a scheduler may show each rank only its own GPU
+        index = 0
+    if index >= count:
+        raise GradhooksError(
+            f"local rank {index} has no GPU: this host shows {count}. Start fewer ranks on it."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _rendezvous() -> tuple[dist.Store, int, int]:
+    missing = [
+        name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)
+    ]
+    if missing and os.environ.get("WORLD_SIZE", "1") == "1":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
+        return dist.HashStore(), 0, 1
+    if missing:
+        raise GradhooksError(
+            f"WORLD_SIZE is set, but not {', '.join(missing)}. Start with torchrun or `gradhooks run`."
+        )
+    store, rank, world = next(dist.rendezvous("env://"))
+    # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
+    return (
+        dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store),
+        rank,
+        world,
+    )

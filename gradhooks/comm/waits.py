@@ -1,0 +1,95 @@
+"""Every wait of the host for a peer goes through here, where a watchdog can see it and a fault can end it."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from gradhooks.comm.transport import POLL_SECONDS, ConnectionLost
+from gradhooks.errors import GradhooksError
+from gradhooks.telemetry import flush_all
+from gradhooks.telemetry.events import report
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why the job cannot go on, and the ranks to blame."""
+
+    kind: type[GradhooksError]
+    message: str
+    ranks: list[int]
+
+
+class Excuse(Enum):
+    """Why the peers will not answer an offer now. See `ControlPlane.offer`."""
+
+    ELSEWHERE = auto()
+    """One has left, or waits for this rank in a collective of the user's. It may still come."""
+    WENT_ON = auto()
+    """One has begun its backward, so it will never make this offer."""
+
+
+@dataclass(eq=False)
+class Wait:
+    what: str
+    accepts: tuple[Excuse, ...] = ()
+    since: float = field(default_factory=time.monotonic)
+    broken: str | None = None  # the error of a connection that failed
+    excuse: Excuse | None = None  # one that it accepts, once the watchdog has found it
+
+
+class Waits:
+    def __init__(self) -> None:
+        self.current: Wait | None = None
+        self.fault: Fault | None = None
+        self.news = threading.Event()  # set when there is something that a watchdog should see at once
+        self.stopped = threading.Event()  # tells side threads to give up their own waits
+        self._lock = threading.RLock()
+
+    def until(
+        self, done: Callable[[float], bool], what: str, accepts: tuple[Excuse, ...] = ()
+    ) -> Excuse | None:
+        """Call `done(seconds)` until it is true or there is an excuse, or raise why it never will be."""
+        self.raise_fault()
+        wait = self.current = Wait(what, accepts)
+        try:
+            while wait.excuse is None:
+                try:
+                    if wait.broken:
+                        time.sleep(0.01)
+                    elif done(POLL_SECONDS):
+                        return None
+                except ConnectionLost as error:
+                    wait.broken = str(error)
+                    self.news.set()
+                self.raise_fault()
+            return wait.excuse
+        finally:
+            self.current = None
+
+    @contextmanager
+    def blocking(self, what: str) -> Iterator[None]:
+        """Around a call that waits for peers and cannot be polled. Only the process's exit can end it."""
+        self.current = Wait(what)
+        try:
+            yield
+        finally:
+            self.current = None
+
+    def fail(self, fault: Fault) -> None:
+        """Make this wait, and every later one, raise. The first fault stands."""
+        with self._lock:
+            if self.fault is not None:
+                return
+            report("error", fault.message, fault.ranks)
+            flush_all()
+            self.fault = fault
+        self.news.set()
+
+    def raise_fault(self) -> None:
+        if self.fault is not None:
+            raise self.fault.kind(self.fault.message)
+        if self.stopped.is_set():
+            raise GradhooksError("the process group of this DataParallel has been destroyed")

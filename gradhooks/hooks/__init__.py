@@ -1,0 +1,1 @@
+"""The hooks that users register on gradients and buckets. docs/hooks.md gives their order."""

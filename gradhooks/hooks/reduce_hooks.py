@@ -1,0 +1,90 @@
+"""The hooks that run once a parameter's gradient has been accumulated: the user's first, then ours."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from gradhooks._torch.autograd import post_accumulate_hooks
+from gradhooks.errors import HookError
+from gradhooks.handle import Handle
+
+_MARK = "gradhooks_wrapper_hook"
+
+
+class Owner(Protocol):
+    """The wrapper that reduces a parameter, as others find it through the parameter's hook."""
+
+    def hook_failed(self, message: str) -> None:
+        """A user's hook raised, so this step fails on every rank."""
+
+    def optimizer_stepped(self, optimizer: object) -> None: ...
+
+    def release(self, parameter: torch.Tensor) -> None:
+        """A newer wrapper reduces this parameter from now on."""
+
+
+class WrapperHook:
+    """Marks the one hook that hands a parameter's gradient to a wrapper. A new one replaces any other."""
+
+    __slots__ = ("handle", "name", "owner")
+    owner: Owner
+
+    def __init__(
+        self, hook: Callable[[torch.Tensor], None], name: str, parameter: torch.Tensor, owner: Owner
+    ) -> None:
+        if earlier := find_wrapper_hook(parameter):
+            earlier.handle.remove()
+            earlier.owner.release(parameter)
+        setattr(hook, _MARK, self)  # a plain function is much cheaper to call than an object
+        self.name, self.owner = name, owner
+        self.handle: Handle = _register(parameter, hook)
+
+
+def register_reduce_hook(parameter: torch.Tensor, fn: Callable[[torch.Tensor], object]) -> Handle:
+    """Call `fn(parameter)` after its gradient is accumulated, and before that enters its bucket.
+
+    Hooks run in the order of registration, before or after wrapping. What they leave in `parameter.grad` is
+    what gets reduced. If one raises, the step fails on every rank.
+    """
+    if not isinstance(parameter, torch.Tensor) or not parameter.is_leaf or not parameter.requires_grad:
+        raise HookError(
+            "a reduce hook needs a leaf tensor that requires a gradient, such as a trainable parameter. "
+            "For an intermediate tensor, use register_grad_hook."
+        )
+    if not callable(fn):
+        raise HookError(f"a reduce hook must be callable, and {fn!r} is not")
+
+    def run(parameter: torch.Tensor) -> None:
+        if parameter.grad is None:
+            return
+        try:
+            fn(parameter)
+        except Exception as error:
+            ours = find_wrapper_hook(parameter)
+            name = repr(ours.name) if ours else f"of shape {tuple(parameter.shape)}"
+            hook = getattr(fn, "__qualname__", repr(fn))
+            message = f"the reduce hook {hook} on the parameter {name} raised {type(error).__name__}: {error}"
+            if ours:
+                ours.owner.hook_failed(message)
+            raise HookError(message) from error
+
+    return _register(parameter, run)
+
+
+def find_wrapper_hook(parameter: torch.Tensor) -> WrapperHook | None:
+    marks = (getattr(hook, _MARK, None) for hook in post_accumulate_hooks(parameter).values())
+    return next((mark for mark in marks if isinstance(mark, WrapperHook)), None)
+
+
+def run_last(parameter: torch.Tensor) -> None:
+    """Move our hook behind the others. It takes `.grad` away, and they expect to see it."""
+    hooks = post_accumulate_hooks(parameter)
+    for key in [key for key, hook in hooks.items() if isinstance(getattr(hook, _MARK, None), WrapperHook)]:
+        hooks[key] = hooks.pop(key)
+
+
+def _register(parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> Handle:
+    handle = parameter.register_post_accumulate_grad_hook(hook)
+    run_last(parameter)
+    return Handle(handle.remove)

@@ -1,0 +1,186 @@
+"""Send a large embedding's gradient in parts, exactly.
+
+A lookup's gradient is a few rows, and is ready last. If the table is tied to an output layer, that layer adds
+a dense part, ready first. Autograd would sum the two and deliver them at the very end. Hooks on the nodes
+that produce them take each part as it appears, and pass nothing on. The graph itself is not changed, so
+whenever a part is left alone, as under `autograd.grad` or `no_sync`, autograd does what it always does.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch.autograd.graph import Node
+
+from gradhooks._torch import autograd
+from gradhooks.buckets.layout import Bucket
+from gradhooks.buckets.packing import Packer
+from gradhooks.comm.stream import Stamp
+from gradhooks.reducer.readiness import Readiness
+
+Grads = tuple[torch.Tensor | None, ...]
+_SMALLEST_BYTES = 1 << 20  # a smaller table is never worth splitting
+
+
+class OwnHook(partial[Grads | None]):
+    """Marks a node's hook as ours. Any other may expect the gradient, so a fast path stands back."""
+
+
+def is_watched(node: Node) -> bool:
+    return not all(isinstance(hook, OwnHook) for hook in autograd.node_hooks(node))
+
+
+def without(grads: Grads, position: int) -> Grads:
+    return (*grads[:position], None, *grads[position + 1 :])
+
+
+def is_large_table(module: torch.nn.Module) -> bool:
+    """Half precision is left out: adding parts one by one would round more often than autograd does."""
+    if not isinstance(module, torch.nn.Embedding) or module.sparse:
+        return False
+    weight = autograd.module_tables(module)[0].get("weight")
+    if weight is None or weight.dim() != 2 or weight.nbytes < _SMALLEST_BYTES:
+        return False
+    own_dtype = not weight.requires_grad or weight.grad_dtype == weight.dtype
+    return own_dtype and weight.dtype in (torch.float32, torch.float64)
+
+
+class Table:
+    """One large embedding. Until a plan splits it, its hooks only observe."""
+
+    def __init__(self, number: int, parameter: torch.Tensor, world: int, readiness: Readiness) -> None:
+        self.number, self.parameter, self._readiness = number, parameter, readiness
+        self._bucket: Bucket | None = None  # its own, while it is split
+        # Gathering this many rows from each rank moves half the bytes that reducing the table does.
+        self._most_rows = len(parameter) // world
+        self.start(None, None)
+
+    @property
+    def split(self) -> str | None:
+        return self._bucket.plan.split if self._bucket else None
+
+    def use(self, bucket: Bucket | None) -> None:
+        self._bucket = bucket
+
+    def start(self, packer: Packer | None, clock: Callable[[], Stamp] | None) -> None:
+        """At the start of a pass, and with no packer at its end."""
+        self._packer, self._clock = packer, clock
+        self._ids: list[torch.Tensor] = []
+        self._rows: list[torch.Tensor] = []
+        self._row_count = 0  # rows that lookups touched in this pass, taken or not
+        self._took_dense = False
+        self.dense_at: Stamp = None
+
+    def tap(self, node: Node, position: int, accumulator: Node) -> None:
+        """Hook a node that feeds this table."""
+        if autograd.is_plain_lookup(node):
+            node.register_prehook(OwnHook(self._on_lookup, accumulator))
+        else:
+            node.register_hook(OwnHook(self._on_dense_part, position, accumulator))
+
+    # During backward.
+
+    def may_take(self, accumulator: Node) -> bool:
+        """Only if the part is bound for `.grad`, needs no history, and no user's hook expects the whole."""
+        return (
+            self._packer is not None
+            and not torch.is_grad_enabled()
+            and not autograd.has_grad_hooks(self.parameter)
+            and len(autograd.post_accumulate_hooks(self.parameter)) == 1
+            and autograd.will_accumulate(accumulator)
+            and not is_watched(accumulator)
+        )
+
+    def has_room(self) -> bool:
+        """Whether a dense part can still go into its bucket."""
+        packer, bucket = self._packer, self._bucket
+        return (
+            packer is not None
+            and bucket is not None
+            and self.split == "tied"
+            and packer.is_open(bucket.batches[0])
+        )
+
+    def open_slot(self) -> tuple[torch.Tensor, int, float]:
+        """To write a dense part directly: the slot, and the factors for its contents and for the part."""
+        assert self._packer is not None and self._bucket is not None
+        packer, kind = self._packer, self._bucket.kind
+        packer.add_gradient(self.number, kind)  # whatever earlier passes left in .grad
+        return packer.buffer.views[self.number], int(not packer.begin(self.number)), packer.scales[kind]
+
+    def took_dense_part(self) -> None:
+        self.dense_at, self._took_dense = self._clock and self._clock(), True
+        self._count_part()
+
+    def _count_part(self) -> None:
+        assert self._packer is not None
+        self._readiness.arrive_early(self.number, self._packer.stream(self.parameter.device))
+
+    def _on_lookup(self, accumulator: Node, grads: Grads) -> Grads | None:
+        grad, node, width = grads[0], autograd.current_node(), self.parameter.shape[1]
+        if grad is None or node is None or not self.may_take(accumulator) or is_watched(node):
+            return None
+        self._row_count += grad.numel() // width
+        if not self.split or self._row_count > self._most_rows:
+            return None
+        ids, padding = autograd.lookup_indices(node)
+        ids, rows = ids.reshape(-1).to(torch.int64, copy=True), grad.reshape(-1, width)
+        if padding is None:
+            rows = rows.clone()
+        else:
+            rows, ids = rows.masked_fill((ids == padding).unsqueeze(1), 0), self._spread(ids, ids == padding)
+        self._ids.append(ids)
+        self._rows.append(rows)
+        return (None,)
+
+    def _on_dense_part(self, position: int, accumulator: Node, grads: Grads, _: Grads) -> Grads | None:
+        grad, node = grads[position], autograd.current_node()
+        if (
+            grad is None
+            or grad.is_sparse
+            or node is None
+            or not self.may_take(accumulator)
+            or is_watched(node)
+        ):
+            return None
+        if self._packer is None or self._bucket is None or not self.has_room():
+            self.dense_at = self._clock and self._clock()
+            if self.split == "tied":  # too late for its bucket, which will wait for it next time
+                self._count_part()
+            return None
+        self._packer.add_gradient(self.number, self._bucket.kind)  # whatever earlier passes left in .grad
+        self._packer.add_part(self.number, self._bucket.kind, grad)
+        self.took_dense_part()
+        return without(grads, position)
+
+    # After backward.
+
+    def rows_taken(self) -> int:
+        return sum(map(len, self._ids))
+
+    def row_bytes(self) -> int | None:
+        """Of the rows that this pass touched, if there were some, and few enough to send."""
+        each = self.parameter.shape[1] * self.parameter.element_size() + 8
+        return self._row_count * each if 0 < self._row_count <= self._most_rows else None
+
+    def was_missed(self) -> bool:
+        """Whether a part came the ordinary way, late and dense, though the table is split."""
+        if not self.split or self._packer is None:
+            return False
+        came_whole = self.split == "tied" and not self._took_dense and self.number not in self._packer.absent
+        return self.parameter.grad is not None or came_whole
+
+    def rows_to_send(self, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """This rank's ids and rows, padded with zero rows to `count`."""
+        assert self._packer is not None
+        table, missing = self.parameter, count - self.rows_taken()
+        self._packer.stream(table.device).before_reading(self._ids + self._rows)
+        ids, rows = self._ids, self._rows
+        if missing:
+            ids = [*ids, torch.arange(missing, device=table.device)]
+            rows = [*rows, table.new_zeros(missing, table.shape[1])]
+        return (ids[0], rows[0]) if len(ids) == 1 else (torch.cat(ids), torch.cat(rows))
+
+    def _spread(self, ids: torch.Tensor, empty: torch.Tensor) -> torch.Tensor:
+        """Zero rows go to different ids, since CUDA adds the rows of one id in turn."""
+        return torch.where(empty, torch.arange(len(ids), device=ids.device), ids)

@@ -1,0 +1,200 @@
+"""The reducer of one process group. It owns the connections, and starts and ends each backward pass."""
+
+import multiprocessing.util
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
+from typing import Protocol
+
+import torch.distributed as dist
+
+from gradhooks import telemetry
+from gradhooks._torch.capture import never_compiled
+from gradhooks._torch.ddp import compiled_autograd_is_on
+from gradhooks._torch.distributed import on_destroy
+from gradhooks.comm.communicator import Communicator
+from gradhooks.config.schema import WatchdogConfig
+from gradhooks.errors import GradhooksError, UnsupportedError
+from gradhooks.health.watchdog import Watchdog
+from gradhooks.reducer.backward_end import at_end_of_backward
+from gradhooks.reducer.backward_pass import BackwardPass, Role
+from gradhooks.reducer.capture import check_capturable
+from gradhooks.reducer.faults import EndTheJob
+from gradhooks.reducer.replica import Replica
+from gradhooks.reducer.schedule import Schedule
+from gradhooks.tracing import trace
+
+
+class JoinState(Protocol):
+    """An open `Join` context."""
+
+    divide_by_active: bool
+
+    @property
+    def enabled(self) -> bool: ...
+
+    def announce_forward(self) -> None: ...
+
+    def announce_step(self) -> None:
+        """Wake the ranks that have run out of batches."""
+
+
+_reducers: weakref.WeakKeyDictionary[dist.ProcessGroup, "GroupReducer"] = weakref.WeakKeyDictionary()
+
+
+def refuse_compiled_autograd() -> None:
+    if compiled_autograd_is_on():
+        raise UnsupportedError(
+            "compiled autograd would trace gradhooks' hooks away, and leave gradients unreduced. "
+            "Turn it off; torch.compile works without it."
+        )
+
+
+class GroupReducer:
+    @staticmethod
+    def of(group: dist.ProcessGroup, config: WatchdogConfig) -> "GroupReducer":
+        """Collective the first time for each group. It closes with the group, or when the process exits."""
+        if group not in _reducers:
+            reducer = _reducers[group] = GroupReducer(group, config)
+            on_destroy(group, reducer.close)
+            # A child that multiprocessing forked skips atexit, and runs these.
+            multiprocessing.util.Finalize(reducer, _close, [weakref.ref(reducer)], exitpriority=1)
+            reducer.comm.connect()
+        return _reducers[group]
+
+    def __init__(self, group: dist.ProcessGroup, config: WatchdogConfig) -> None:
+        self.comm = Communicator(group)
+        self.closed = False
+        self._pid = os.getpid()
+        self._steps = 0
+        self._join_hooks: list[weakref.ref[JoinState]] = []
+        self._replicas: dict[int, Replica] = {}
+        self._enlisted = 0
+        self._forward_thread = threading.get_ident()
+        self._schedule = Schedule()
+        self._pass: BackwardPass | None = None
+        self._lock = threading.RLock()  # autograd has a thread for each device
+        self._watchdog = Watchdog(self.comm, config, lambda: self._steps, EndTheJob(self.comm))
+
+    def configure(self, config: WatchdogConfig) -> None:
+        self._watchdog.configure(config)
+
+    def enlist(self, replica: Replica) -> int:
+        self._replicas[self._enlisted] = replica
+        self._enlisted += 1
+        self._schedule = Schedule()
+        return self._enlisted - 1
+
+    def close(self) -> None:
+        if self.closed or os.getpid() != self._pid:  # a forked data loader owns none of this
+            return
+        self.closed = True
+        error = sys.exception() or getattr(sys, "last_value", None)
+        error = None if isinstance(error, SystemExit) else error
+        self._watchdog.say_farewell(error)
+        self.comm.abort() if error or self.comm.waits.fault else self.comm.close()
+        self._watchdog.close()
+        for replica in self._replicas.values():
+            replica.flush_log()
+        telemetry.stop_writer()
+
+    # Uneven inputs.
+
+    @property
+    def join(self) -> JoinState | None:
+        """The hook of the first wrapper in an open `Join` context."""
+        for reference in self._join_hooks:
+            if (hook := reference()) is not None and hook.enabled:
+                return hook
+        return None
+
+    def open_join(self, hook: JoinState) -> None:
+        """`Join` owns the hook, so the context ends with it even if an exception skips `close_join`."""
+        self._join_hooks.append(weakref.ref(hook))
+
+    def close_join(self, hook: JoinState) -> None:
+        self._join_hooks = [each for each in self._join_hooks if each() not in (None, hook)]
+
+    def stand_in(self) -> None:
+        """On a rank that has joined: take part in the peers' backward, with no gradients."""
+        self._finish(self._new_pass(Role.JOINED, captured=False))
+
+    # Backward passes.
+
+    def forward_began(self) -> None:
+        """Wait for a failed backward that another thread is still winding up."""
+        with self._lock:
+            self._forward_thread = threading.get_ident()
+
+    def enter(self, replica: Replica) -> None:
+        """From a hook: make this replica part of the running backward."""
+        with self._lock:
+            captured = self._pass.captured if self._pass else self.comm.is_capturing()
+            if captured:
+                replica.refresh_for_backward()
+                check_capturable(replica, self.join is not None)
+            current = self._pass or self._begin(captured)
+            current.enter(replica)
+
+    def note_failure(self, message: str) -> None:
+        assert self._pass is not None
+        self._pass.note_failure(message)
+
+    def _new_pass(self, role: Role, captured: bool) -> BackwardPass:
+        self.comm.waits.raise_fault()
+        self.comm.control.before_backward()
+        expected = self._schedule.expect(self._replicas)
+        return BackwardPass(self.comm, self._replicas, expected, self._lock, role, captured)
+
+    def _begin(self, captured: bool) -> BackwardPass:
+        refuse_compiled_autograd()
+        join = self.join
+        current = self._pass = self._new_pass(Role.TRAINING_IN_JOIN if join else Role.TRAINING, captured)
+        if join is not None:
+            join.announce_step()
+        span, streams = trace("gradhooks.backward"), [stream.callers_stream() for stream in self.comm.streams]
+        span.__enter__()
+        at_end_of_backward(partial(self._end, current, span), partial(self._abort, current, span, streams))
+        return current
+
+    @never_compiled
+    def _end(self, current: BackwardPass, span: trace, sets_gradients: bool = True) -> None:
+        try:
+            self._finish(current, sets_gradients)
+        finally:
+            span.__exit__(*sys.exc_info())
+
+    def _abort(
+        self, current: BackwardPass, span: trace, streams: Sequence[AbstractContextManager[object]]
+    ) -> None:
+        """The user is about to get the original exception. A fault found here is raised by the next call."""
+        current.note_failure("see its traceback for the cause")
+        with ExitStack() as stack, suppress(GradhooksError):
+            for stream in streams:  # the next pass's copies must come after this one's transfers
+                stack.enter_context(stream)
+            # If a device's autograd thread let go of the callback last, the user's `except` is already
+            # running, and may have cleared the gradients.
+            self._end(current, span, sets_gradients=threading.get_ident() == self._forward_thread)
+
+    def _finish(self, current: BackwardPass, sets_gradients: bool = True) -> None:
+        with self._lock:
+            try:
+                join = self.join
+                current.finish(join is not None and join.divide_by_active, sets_gradients)
+            finally:
+                self._pass = None
+                if (report := current.report) is not None:
+                    self._steps += not report.failed and not current.captured
+                    for number in report.deleted_on_all:
+                        del self._replicas[number]
+                    if len(self._replicas) > 1:
+                        self._schedule.record(report.order)
+
+
+def _close(reference: "weakref.ref[GroupReducer]") -> None:
+    if (reducer := reference()) is not None:
+        reducer.close()

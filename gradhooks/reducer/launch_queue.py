@@ -1,0 +1,71 @@
+"""The buckets that leave during one backward pass, in the order that every rank knew beforehand.
+
+Every rank launches the whole queue before it enters the control round, with zeros where it has nothing. So no
+collective waits for a rank that is itself waiting for a peer's host, which may be waiting for its device.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from gradhooks.buckets.layout import Batch, Bucket
+from gradhooks.buckets.packing import Packer
+from gradhooks.reducer.module_reducer import ModuleReducer
+from gradhooks.reducer.timeline import Transfer
+from gradhooks.tracing import trace
+
+
+class _Source(NamedTuple):
+    packer: Packer
+    timed: bool
+
+
+class LaunchQueue:
+    def __init__(self, reducers: Sequence[ModuleReducer], lock: threading.RLock) -> None:
+        self.sent: dict[Bucket, Transfer] = {}
+        self.sent_as_zeros: dict[Bucket, torch.Tensor] = {}  # the memory that gets the peers' sum
+        self._waiting = deque((reducer, bucket) for reducer in reducers for bucket in reducer.queue)
+        self._sources: dict[ModuleReducer, _Source] = {}
+        self._ready: dict[Bucket, tuple[object, str]] = {}
+        self._lock = lock  # autograd has a thread for each device
+
+    def admit(self, reducer: ModuleReducer, packer: Packer, timed: bool) -> None:
+        """This module's gradients are to be sent."""
+        self._sources[reducer] = _Source(packer, timed)
+
+    def batch_arrived(self, reducer: ModuleReducer, batch: Batch, last: int) -> None:
+        """From a hook: copy the batch in, and launch the full buckets at the head of the queue."""
+        with self._lock:
+            packer, timed = self._sources[reducer]
+            packer.pack(batch)
+            if not reducer.readiness.is_full(batch.bucket):
+                return
+            if timed:
+                now = reducer.channels[batch.kind.device].stream.clock.now()
+                self._ready[reducer.buckets[batch.bucket]] = now, reducer.names[last]
+            while self._waiting:
+                head, bucket = self._waiting[0]
+                if head not in self._sources or not head.readiness.is_full(bucket.index):
+                    return
+                self.start_grad_sync(*self._waiting.popleft(), in_backward=True)
+
+    def launch_rest(self) -> None:
+        while self._waiting:
+            self.start_grad_sync(*self._waiting.popleft())
+
+    def start_grad_sync(self, reducer: ModuleReducer, bucket: Bucket, in_backward: bool = False) -> None:
+        with trace("gradhooks.launch", bucket.index):
+            if source := self._sources.get(reducer):
+                work = reducer.bucket_reducer.start(bucket, source.packer.seal, in_backward, source.timed)
+            else:
+                work = reducer.bucket_reducer.start(bucket, self._zeros, in_backward, False)
+        ready, last = self._ready.get(bucket, (work.launched, bucket.plan.names[-1]))
+        self.sent[bucket] = Transfer(bucket, work, ready, last)
+
+    def _zeros(self, bucket: Bucket) -> torch.Tensor:
+        dtype, device = bucket.kind
+        self.sent_as_zeros[bucket] = torch.zeros(bucket.stop - bucket.start, dtype=dtype, device=device)
+        return self.sent_as_zeros[bucket]

@@ -1,0 +1,134 @@
+"""One wrapper's part in one backward pass: from the first hook until each `.grad` is the mean."""
+
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from gradhooks.buckets.packing import Packer
+from gradhooks.planning.planner import Stage
+from gradhooks.reducer import unbucketed
+from gradhooks.reducer.buffers import signature
+from gradhooks.reducer.launch_queue import LaunchQueue
+from gradhooks.reducer.replica import Replica
+from gradhooks.reducer.reports import ModuleReport, from_bits, to_bits
+from gradhooks.reducer.review import Review
+from gradhooks.reducer.unbucketed import UnbucketedGradients
+
+
+class ModuleBackward:
+    """For a replica that is not stale."""
+
+    def __init__(self, replica: Replica, queue: LaunchQueue, in_backward: bool, review: Review) -> None:
+        self._replica, self._queue, self.review = replica, queue, review
+        reducer = self._reducer = replica.reducer
+        self._unused: set[int] = set()  # the slots that no rank had a gradient for
+        review.backward_began()
+        for channel in reducer.channels.values():
+            channel.stream.note_producer()  # claiming may write the buffer
+        reducer.buffer.claim(reducer.layout)
+        self._packer = Packer(
+            reducer.buffer, reducer.parameters, reducer.bucket_reducer.scales, reducer.channels
+        )
+        for bucket in reducer.queue if queue.sent_as_zeros else ():
+            if bucket in queue.sent_as_zeros:
+                self._packer.pass_over(bucket)
+        self._unbucketed = UnbucketedGradients(reducer, self._packer, replica.comm.world)
+        queue.admit(reducer, self._packer, review.detailed)
+        clock = self._arrival_clock()
+        reducer.readiness.start(partial(queue.batch_arrived, reducer), clock, in_backward)
+        reducer.fast_paths.start(self._packer, clock)
+
+    def backward_ended(self) -> None:
+        self._reducer.accumulators.after_backward()
+        self.review.backward_ended(self._packer.seconds)
+
+    def report(self) -> ModuleReport:
+        """Seal the buckets, and say what is missing from them and what lies outside."""
+        reducer, replica, count = self._reducer, self._replica, len(self._reducer.names)
+        for bucket in reducer.queue:
+            if bucket not in self._queue.sent:
+                self._packer.seal(bucket)
+        dense, sparse = unbucketed.find(reducer.parameters)
+        self._buffers = [] if self.review.captured else replica.synced_buffers()
+        return ModuleReport(
+            absent=to_bits(self._packer.absent, count),
+            unbucketed=to_bits(dense, count),
+            sparse=sparse,
+            rows=reducer.fast_paths.row_counts(),
+            missed=reducer.fast_paths.missed(),
+            buffers=[signature(self._buffers)],
+            **self.review.findings(),
+        )
+
+    def send_rest(self, report: ModuleReport, root: int) -> None:
+        """With the merge of all ranks' reports in hand, submit all that is still to be sent."""
+        reducer, self._unused = self._reducer, set(from_bits(report.absent))
+        for bucket in reducer.queue:
+            if bucket not in self._queue.sent and (
+                reducer.bucket_reducer.comm_hook or not self._unused.issuperset(bucket.numbers)
+            ):
+                self._queue.start_grad_sync(reducer, bucket)
+        self._unbucketed.send(from_bits(report.unbucketed), report.sparse)
+        for number, ids, rows in reducer.fast_paths.rows_to_send(report.rows):
+            self._unbucketed.send_rows(number, ids, rows)
+        if self._buffers and len(report.buffers) == 1:
+            self._replica.buffer_sync.send(self._buffers, root)
+
+    def finish_grad_sync(self, factor: float) -> None:
+        """With all transfers waited for, put each mean in `.grad`. One that no rank had stays None."""
+        reducer, unused = self._reducer, self._unused
+        parameters, views = reducer.parameters, reducer.buffer.views
+        for bucket in reducer.queue if self._queue.sent_as_zeros else ():
+            if bucket in self._queue.sent_as_zeros:
+                reducer.buffer.region(bucket).copy_(self._queue.sent_as_zeros[bucket])
+        whole = self._unbucketed.results(self._base)
+        for number in [n for n in reducer.queued if n not in unused] if unused else reducer.queued:
+            parameters[number].grad = views[number]
+        for number, grad in whole.items():
+            parameters[number].grad = grad
+        for parameter in parameters if factor != 1 else ():
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor)
+        for number, local in self._packer.histories.items():
+            with torch.enable_grad():
+                parameters[number].grad = _MeanWithHistory.apply(local, parameters[number].grad)
+
+    def close(self, completed: bool, measured: bool) -> None:
+        """Local. `measured` is false if a rank only stood in."""
+        reducer = self._reducer
+        transfers = [self._queue.sent[bucket] for bucket in reducer.queue if bucket in self._queue.sent]
+        self.review.close(completed, measured, transfers, self._unbucketed.nbytes)
+        reducer.readiness.stop(learn=completed and measured)
+        reducer.fast_paths.stop()
+
+    def _arrival_clock(self) -> Callable[[], Any] | None:
+        if self.review.profiled:
+            return self._replica.log.timeline.clock.now
+        return perf_counter if self._reducer.planner.stage is Stage.LEARNING_ORDER else None
+
+    def _base(self, number: int, dense: bool) -> torch.Tensor | None:
+        """What an unbucketed part is added to: its slot, cleared if no bucket has filled it."""
+        reducer = self._reducer
+        if not reducer.layout.has_slot(number):
+            return None
+        if number not in self._unused and not reducer.fast_paths.stays_home(number):
+            return reducer.buffer.views[number]
+        return reducer.buffer.views[number].zero_() if dense else None
+
+
+class _MeanWithHistory(torch.autograd.Function):
+    """Under `create_graph`: the mean's value with the local gradient's history.
+
+    A later backward through it is averaged again, which makes it the exact gradient through the mean.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, local: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
+        return mean.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grads[0], None

@@ -1,0 +1,155 @@
+"""All that reduces one module's gradients, as the ranks last agreed on it. It lasts from pass to pass."""
+
+from collections.abc import Collection
+
+import torch
+
+from gradhooks._torch.autograd import post_accumulate_hooks
+from gradhooks.buckets.buffer import GradientBuffer
+from gradhooks.buckets.layout import Bucket, Form, Layout, gradient_forms
+from gradhooks.codecs import Codec
+from gradhooks.comm.communicator import Communicator
+from gradhooks.comm.stream import Channel
+from gradhooks.config import Config
+from gradhooks.hooks.comm_hooks import CommHook
+from gradhooks.hooks.reduce_hooks import WrapperHook, run_last
+from gradhooks.plan import Plan
+from gradhooks.planning.planner import Planner
+from gradhooks.reducer.accumulators import Accumulators
+from gradhooks.reducer.bucket_reducer import BucketReducer
+from gradhooks.reducer.fast_paths import FastPaths
+from gradhooks.reducer.inventory import Inventory
+from gradhooks.reducer.readiness import Participant, Readiness
+from gradhooks.strategies import ParameterInfo
+
+
+class ModuleReducer:
+    planner: Planner
+    layout: Layout
+    buffer: GradientBuffer  # which follows a new layout from the next pass on
+
+    def __init__(
+        self,
+        owner: Participant,
+        comm: Communicator,
+        config: Config,
+        inventory: Inventory,
+        names: list[str],
+        codec: Codec | None,
+        comm_hook: CommHook | None,
+        earlier: "ModuleReducer | None",
+    ) -> None:
+        """Collective. `names` are the parameters to reduce. If this raises, `earlier` is as it was."""
+        self.names, self.parameters = names, [inventory.parameters[name] for name in names]
+        self._forms = gradient_forms(self.parameters)
+        self.channels = _connect(comm, config, inventory, self._forms)
+        self.overlaps = config.overlap and all(channel.may_overlap for channel in self.channels.values())
+        self.bucket_reducer = BucketReducer(comm, self.channels, self.parameters, codec, comm_hook)
+        self.readiness = Readiness(self.parameters, owner)
+        self.accumulators = Accumulators(self.parameters, [each.stream for each in self.channels.values()])
+        tables = [number for number, p in enumerate(self.parameters) if id(p) in inventory.large_tables]
+        self.fast_paths = FastPaths(comm, config, names, self.parameters, tables, self.readiness)
+        self._hooks: list[WrapperHook] = []
+        self._hook_tables: list[dict[int, object]] = []
+        self._hook_count = 0
+        self._replayed: list[torch.UntypedStorage] = earlier._replayed if earlier else []
+        same = earlier if earlier is not None and self._has_same_gradients(earlier) else None
+        self.planner = Planner(
+            comm.control,
+            comm.world,
+            config,
+            same.planner.parameters if same else self._expected_order(inventory.sparse),
+            [names[number] for number in tables],
+            order_is_known=same is not None and same.planner.order_is_known,
+            has_comm_hook=comm_hook is not None,
+        )
+        # The same buffer serves again, so that a new config does not move `.grad`.
+        self._kept = same.buffer if same and self._can_keep_buffer_of(same) else None
+        self.layout = same.layout if same and self._kept else self._layout_for(self.planner.plan)
+
+    def attach(self, owner: Participant) -> None:
+        """Collective. Hook the parameters and allocate the buffer, once the earlier reducer has let go."""
+        for device, channel in self.channels.items():
+            numbers = [number for number, form in enumerate(self._forms) if form.kind.device == device]
+            for number, hook in zip(
+                numbers, self.readiness.reduce_hooks(numbers, channel.stream), strict=True
+            ):
+                self._hooks.append(WrapperHook(hook, self.names[number], self.parameters[number], owner))
+        self._hook_tables = list(map(post_accumulate_hooks, self.parameters))
+        self._hook_count = sum(map(len, self._hook_tables))
+        self.adopt(self.planner.plan, reorder=False)
+        self.buffer, self._kept = (
+            self._kept or GradientBuffer(self.layout, self.parameters, self.channels),
+            None,
+        )
+
+    def adopt(self, plan: Plan, reorder: bool) -> None:
+        """Collective, between passes. Only the buckets' edges move, unless the plan needs another order."""
+        if (reorder or not self.layout.fits(plan)) and (
+            other := self._layout_for(plan)
+        ).order != self.layout.order:
+            self.layout = other
+        self.buckets = self.layout.cut(plan)
+        self.queue: list[Bucket] = [bucket for bucket in self.buckets if bucket.plan.split != "rows"]
+        self.queued = [number for bucket in self.queue for number in bucket.numbers]
+        self.readiness.use(self.queue)
+        special = self.fast_paths.use(self.buckets, self.bucket_reducer.is_plain)
+        self.bucket_reducer.use(self.layout, self.queue, special)
+
+    def keep_for_replay(self) -> None:
+        """A CUDA graph has recorded the buffer's addresses, and may be replayed whatever becomes of this."""
+        self.planner.freeze()
+        self._replayed += self.buffer.memory()
+
+    def keep_hooks_last(self) -> None:
+        """Ours take `.grad` away, and any that the user has added since expect to see it."""
+        if sum(map(len, self._hook_tables)) != self._hook_count:
+            for parameter in self.parameters:
+                run_last(parameter)
+            self._hook_count = sum(map(len, self._hook_tables))
+
+    def release(self) -> None:
+        """Remove the hooks, and let go of the parameters and the memory. The buckets' sizes stay."""
+        for hook in self._hooks:
+            hook.handle.remove()
+        self._hooks, self._hook_tables, self.parameters, self._replayed = [], [], [], []
+        self.bucket_reducer.release()
+        for name in ("buffer", "readiness", "accumulators", "fast_paths"):
+            vars(self).pop(name, None)
+
+    @property
+    def weights(self) -> dict[str, torch.Tensor]:
+        return dict(zip(self.names, self.parameters, strict=True))
+
+    def _layout_for(self, plan: Plan) -> Layout:
+        order = [name for bucket in plan.buckets for name in bucket.names]
+        return Layout(self.names, self._forms, order, padded=self.bucket_reducer.is_plain)
+
+    def _expected_order(self, sparse: Collection[int]) -> list[ParameterInfo]:
+        """The reverse of the module's, as in DDP. A sparse embedding gets no slot."""
+        described = zip(self.names, self.parameters, self._forms, strict=True)
+        return [_info(name, form) for name, p, form in reversed(list(described)) if id(p) not in sparse]
+
+    def _has_same_gradients(self, other: "ModuleReducer") -> bool:
+        return (self.names, self._forms) == (other.names, other._forms) and all(
+            mine is theirs for mine, theirs in zip(self.parameters, other.parameters, strict=True)
+        )
+
+    def _can_keep_buffer_of(self, other: "ModuleReducer") -> bool:
+        return self.channels == other.channels and self.bucket_reducer.is_plain == other.layout.padded
+
+
+def _connect(
+    comm: Communicator, config: Config, inventory: Inventory, forms: list[Form]
+) -> dict[torch.device, Channel]:
+    sizes = {parameter.device: 0 for parameter in inventory.parameters.values()}
+    for kind, shape, _ in forms:
+        sizes[kind.device] += shape.numel() * kind.dtype.itemsize
+    return {device: comm.gradient_channel(device, config.transport, size) for device, size in sizes.items()}
+
+
+def _info(name: str, form: Form) -> ParameterInfo:
+    dtype, device = form.kind
+    return ParameterInfo(
+        name, form.shape.numel() * dtype.itemsize, str(dtype).removeprefix("torch."), str(device)
+    )

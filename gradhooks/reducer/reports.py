@@ -1,0 +1,118 @@
+"""What a rank says at the end of backward, and how two ranks' words merge into one.
+
+Each field is annotated with its merge. Every rank ends the round with the merge of all reports, and decides
+from that alone. A report names no rank unless one has failed or joined, and sets of parameters are bitmaps.
+So its size depends neither on the number of ranks nor on how many parameters are unused.
+"""
+
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterable, Sequence
+from operator import and_, or_
+from typing import Annotated, Any, NamedTuple
+
+from gradhooks.comm.control import set_bits
+from gradhooks.planning.planner import merge_loads
+
+Bits = str
+"""A set of parameter numbers, as a bitmap in base 64."""
+
+
+def to_bits(numbers: Iterable[int], count: int) -> Bits:
+    bitmap = bytearray(-(-count // 8))
+    for number in numbers:
+        bitmap[number >> 3] |= 1 << (number & 7)
+    return b64encode(bitmap).decode()
+
+
+def from_bits(bits: Bits) -> list[int]:
+    return set_bits(int.from_bytes(b64decode(bits), "little")) if bits.strip("A=") else []
+
+
+def _bitwise(operation: Callable[[int, int], int]) -> Callable[[Bits, Bits], Bits]:
+    def merge(one: Bits, other: Bits) -> Bits:
+        first, second = b64decode(one), b64decode(other)
+        merged = operation(int.from_bytes(first), int.from_bytes(second))
+        return b64encode(merged.to_bytes(len(first))).decode()
+
+    return merge
+
+
+def _union(one: list[Any], other: list[Any]) -> list[Any]:
+    return sorted({*one, *other})
+
+
+def _intersection(one: list[int], other: list[int]) -> list[int]:
+    return sorted({*one} & {*other})
+
+
+def _largest_each(one: list[int], other: list[int]) -> list[int]:
+    return list(map(max, one, other))
+
+
+def _by_key(merge: Callable[[Any, Any], Any]) -> Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]:
+    return lambda one, other: one | {k: merge(one[k], v) if k in one else v for k, v in other.items()}
+
+
+def _lowest_if_any(one: list[Any], other: list[Any]) -> list[Any]:
+    return min(one or other, other or one)
+
+
+def _longest(one: list[int], other: list[int]) -> list[int]:
+    return max(one, other, key=lambda each: (len(each), each))
+
+
+def _field_by_field(kind: type) -> Callable[[Sequence[Any], Sequence[Any]], list[Any]]:
+    merges = [annotation.__metadata__[0] for annotation in kind.__annotations__.values()]
+    return lambda one, other: [merge(a, b) for merge, a, b in zip(merges, one, other, strict=True)]
+
+
+class ModuleReport(NamedTuple):
+    """Of one wrapper. A list that merges by union holds the different values that the ranks gave."""
+
+    absent: Annotated[Bits, _bitwise(and_)]
+    """The slots that no rank had a gradient for."""
+    unbucketed: Annotated[Bits, _bitwise(or_)]
+    """The dense gradients that lie outside the buckets on some rank."""
+    sparse: Annotated[dict[str, int], _by_key(max)]
+    """For "number/dimensions" of a sparse gradient, the most entries that a rank has."""
+    rows: Annotated[list[int], _largest_each]
+    """For each large embedding, the most rows that a rank has taken."""
+    missed: Annotated[list[str], _union]
+    """The split embeddings that came whole on some rank."""
+    frozen: Annotated[list[int], _union]
+    buffers: Annotated[list[int], _union]
+    buffers_edited: Annotated[list[int], _union]
+    optimizer_steps: Annotated[list[int], _union]
+    weights: Annotated[list[int], _union]
+    load: Annotated[list[float] | None, merge_loads]
+
+
+class RankReport(NamedTuple):
+    """Wrappers go by their numbers."""
+
+    failed: Annotated[list[int], _union]
+    """The ranks on which backward raised."""
+    failure: Annotated[list[Any], _lowest_if_any]
+    """The lowest of them, and its message."""
+    joined: Annotated[list[int], _union]
+    """The ranks that have run out of batches."""
+    captured: Annotated[list[bool], _union]
+    order: Annotated[list[int], _longest]
+    """In which some rank's backward reached the wrappers."""
+    on_any: Annotated[list[int], _union]
+    on_all: Annotated[list[int], _intersection]
+    """The wrappers that take part on any rank, and on all."""
+    stale: Annotated[list[int], _union]
+    """Those whose module has changed on some rank."""
+    copies: Annotated[list[int], _union]
+    """How many take part that have no number yet."""
+    deleted_on_any: Annotated[list[int], _union]
+    deleted_on_all: Annotated[list[int], _intersection]
+    modules: Annotated[dict[str, Sequence[Any]], _by_key(_field_by_field(ModuleReport))]
+
+    def module(self, number: int) -> ModuleReport:
+        return ModuleReport(*self.modules[str(number)])
+
+
+merge_reports = _field_by_field(RankReport)
+"""Takes and gives plain sequences, as JSON does."""

@@ -1,0 +1,130 @@
+"""What surrounds one wrapper's step and never touches a gradient: timing, checks between ranks, planning."""
+
+import zlib
+from collections.abc import Sequence
+from time import thread_time
+from typing import TypedDict
+
+import torch
+
+from gradhooks.errors import MismatchError, contrast
+from gradhooks.health import drift
+from gradhooks.planning.planner import Load
+from gradhooks.reducer.replica import Replica, Wrapper
+from gradhooks.reducer.reports import ModuleReport
+from gradhooks.reducer.timeline import Details, Transfer
+
+
+class Findings(TypedDict):
+    """The fields of a `ModuleReport` that are only for the review."""
+
+    frozen: list[int]
+    buffers_edited: list[int]
+    optimizer_steps: list[int]
+    weights: list[int]
+    load: list[float] | None
+
+
+class Review:
+    def __init__(self, replica: Replica, wrapper: Wrapper, joining: bool, captured: bool) -> None:
+        self._replica, self._reducer, self._timeline = replica, replica.reducer, replica.log.timeline
+        self._joining, self.captured = joining, captured
+        planner, self._step = self._reducer.planner, replica.steps
+        self.profiled = planner.profiling and not captured
+        self.detailed = (planner.needs_sample or replica.log.wants_details(replica.steps)) and not captured
+        self._details: Details | None = None
+        self._frozen: list[str] = []  # planned, but needing no gradient just now
+        self._optimizer_steps = replica.drift.take_optimizer_steps()
+        # A joined rank's weights lag by design, and so may those under a hook such as local SGD.
+        exempt = joining or captured or replica.comm.world == 1 or replica.comm_hook is not None
+        self._check_every = 0 if exempt else wrapper.config.watchdog.check_weights_every
+
+    def backward_began(self) -> None:
+        if not self.captured:
+            self._timeline.backward_began()
+
+    def backward_ended(self, packing_seconds: float) -> None:
+        if not self.captured:
+            self._timeline.backward_ended(packing_seconds)
+        if self._check_every and (self._step + 1) % self._check_every == 0:
+            self._replica.drift.start(self._reducer.weights, self._timeline.clock, self._step)
+
+    def findings(self) -> Findings:
+        replica, reducer, load = self._replica, self._reducer, self._reducer.planner.load_for_review()
+        idle = reducer.readiness.irregular()
+        self._frozen = [
+            reducer.names[number] for number in idle if not reducer.parameters[number].requires_grad
+        ]
+        return {
+            "frozen": [zlib.crc32(repr(self._frozen).encode())],
+            "buffers_edited": [] if self._joining or self.captured else [replica.buffer_sync.edit()],
+            "optimizer_steps": [self._optimizer_steps if self._check_every else 0],
+            "weights": [replica.drift.digest() if self._check_every else drift.NOT_READY],
+            "load": load and list(load),
+        }
+
+    def close(self, completed: bool, measured: bool, transfers: Sequence[Transfer], extra_bytes: int) -> None:
+        """Local: record the step."""
+        if not completed or self.captured:
+            self._timeline.discard()
+            return
+        if self.detailed:
+            timed = [t for t in transfers if t.work.started and t.work.stream.clock is self._timeline.clock]
+            self._details = Details(timed, self._reducer.planner.sink() if measured else None)
+        if self._details is not None and self.profiled and measured:
+            self._add_profile(self._details)
+        self._timeline.step_ended(self._step, self._replica.log.plan_number, extra_bytes, self._details)
+
+    def conclude(self, report: ModuleReport, measured: bool) -> None:
+        """Collective, after a completed step: check the ranks against each other, and let the planner act."""
+        replica, reducer, control = self._replica, self._reducer, self._replica.comm.control
+        if self.captured:
+            reducer.keep_for_replay()
+            return
+        if self._details is not None and measured and reducer.planner.probing:
+            self._probe(self._details)
+        replica.log.catch_up(at_once=self.detailed or reducer.planner.awaits_samples)
+        replica.buffer_sync.review(report.buffers_edited)
+        if len(report.frozen) > 1:
+            _name_frozen(control.all_gather_object("comparing frozen parameters", self._frozen))
+        replica.drift.review_digests(control, report.weights, reducer.names)
+        if len(report.optimizer_steps) > 1:
+            drift.review_optimizer_steps(control, self._optimizer_steps, reducer.weights, self._step)
+        if measured and not replica.drop_long_frozen(bool(self._frozen)):
+            self._plan(report)
+
+    def _add_profile(self, details: Details) -> None:
+        reducer = self._reducer
+        device = next(iter(reducer.channels))
+        arrivals = reducer.readiness.arrivals.items()
+        details.arrivals = {
+            reducer.names[n]: at for n, at in arrivals if reducer.parameters[n].device == device
+        }
+        details.dense_arrivals, details.row_bytes, details.walk_ms = reducer.fast_paths.observations(device)
+
+    def _probe(self, details: Details) -> None:
+        """An all-reduce of next to nothing shows the link's latency, and what any bucket costs the host."""
+        device, channel = next(iter(self._reducer.channels.items()))
+        token = channel.transports[0].empty(self._replica.comm.world, torch.float32, device).zero_()
+        began = thread_time()
+        details.probe = channel.submit(lambda link: link.all_reduce(token), "a latency probe", timed=True)
+        self._replica.comm.wait_all()
+        details.host_ms = (thread_time() - began + details.probe.cpu_seconds) * 1e3
+
+    def _plan(self, report: ModuleReport) -> None:
+        reducer, planner, log = self._reducer, self._reducer.planner, self._replica.log
+        arrivals = (
+            {} if self.profiled else {reducer.names[n]: at for n, at in reducer.readiness.arrivals.items()}
+        )
+        change = planner.advance(arrivals, report.missed, Load(*report.load) if report.load else None)
+        if profile := planner.take_profile():
+            log.profile(self._step, *profile)
+        if change is not None:
+            reducer.adopt(change.plan, change.reorders)
+            log.plan(change.plan, change.reason, self._step + 1)
+
+
+def _name_frozen(frozen: Sequence[list[str]]) -> None:
+    name = next(name for names in frozen for name in names if not all(name in others for others in frozen))
+    states = ["frozen" if name in names else "trainable" for names in frozen]
+    raise MismatchError(f"ranks have different models: the parameter {name!r} is {contrast(states)}")

@@ -1,0 +1,79 @@
+"""What one wrapper tells the run's telemetry: its config, plans, profiles and steps."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from gradhooks.comm.communicator import Communicator
+from gradhooks.comm.stream import Channel
+from gradhooks.config import Config, to_dict
+from gradhooks.plan import Plan
+from gradhooks.reducer.timeline import Timeline
+from gradhooks.telemetry import Recorder
+from gradhooks.telemetry.records import ParameterTiming, StepRecord
+from gradhooks.telemetry.sampling import EVERY_BUCKET_UNTIL, STRIDE
+
+_READ_EVERY = 0.25  # seconds
+
+
+class RunLog:
+    def __init__(self, comm: Communicator, model: int, on_step: Callable[[StepRecord], object]) -> None:
+        self._comm, self._model, self._on_step = comm, model, on_step
+        self._config: Config | None = None
+        self._plans, self._read_at = 0, 0.0
+        self._latest: list[tuple[Plan, int]] = []  # the plan in use and the one before, with their numbers
+        self.recorder: Recorder
+        self.timeline: Timeline
+
+    def describe(self, name: str, config: Config, device: torch.device, channel: Channel) -> None:
+        """The wrapper has joined the job, or has changed. `device` is the one whose clock times its steps."""
+        comm, earlier, self._config, self._latest = self._comm, self._config, config, []
+        if earlier is None or earlier.telemetry != config.telemetry:
+            self.recorder = Recorder(
+                config.telemetry,
+                rank=comm.global_rank,
+                world=comm.global_world,
+                run_id=comm.run_id,
+                clock_offset=comm.clock_offset,
+            )
+        if earlier is None or self.timeline.clock is not channel.stream.clock:
+            self.timeline = Timeline(self._model, channel.stream.clock)
+        about = {"name": name, "device": str(device), "config": to_dict(config)}
+        self.recorder.emit(
+            {"kind": "model", "model": self._model, "transport": channel.transports[0].name, **about}
+        )
+
+    @property
+    def plan_number(self) -> int:
+        return self._latest[0][1]
+
+    def plan(self, plan: Plan, reason: str, step: int) -> None:
+        """Two plans that take turns keep their numbers."""
+        if self._latest and self._latest[0][0] == plan:
+            return
+        number = next((number for known, number in self._latest if known == plan), self._plans)
+        self._plans, self._latest = max(self._plans, number + 1), [(plan, number), *self._latest[:1]]
+        about = {"plan": number, "step": step, "strategy": plan.strategy, "reason": reason}
+        self.recorder.emit(
+            {"kind": "plan", "model": self._model, **about, "buckets": plan.to_dict()["buckets"]}
+        )
+
+    def profile(self, step: int, backward_ms: float, parameters: list[ParameterTiming]) -> None:
+        about = {"step": step, "backward_ms": backward_ms, "parameters": parameters}
+        self.recorder.emit({"kind": "profile", "model": self._model, **about})
+
+    def wants_details(self, step: int) -> bool:
+        """Timing a bucket costs a device four events. The sampled steps are among those that go to disk."""
+        return not self.timeline.clock.runs_behind_host or step < EVERY_BUCKET_UNTIL or step % STRIDE == 0
+
+    def catch_up(self, at_once: bool) -> None:
+        """After a step. A device's stamps are cheaper to read several steps at a time."""
+        if at_once or time.monotonic() > self._read_at + _READ_EVERY:
+            self.read_steps()
+
+    def read_steps(self) -> None:
+        self._read_at = time.monotonic()
+        for record in self.timeline.read():
+            self.recorder.emit(record)
+            self._on_step(record)

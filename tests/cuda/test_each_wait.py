@@ -1,0 +1,91 @@
+"""Each wait between streams, and each `record_stream`, is needed: without it the simulator finds a race."""
+
+import ast
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import gradhooks
+from tests.core.oracle import assert_gradients, batch, mean_gradients
+from tests.cudasim.support import ONLY_SIMULATED, fresh_ranks
+
+pytestmark = ONLY_SIMULATED
+PACKAGE = Path(gradhooks.__file__).parent
+METHODS = {"wait_stream": torch.cuda.Stream, "wait_event": torch.cuda.Stream, "record_stream": torch.Tensor}
+CALLS = [
+    (node.func.attr, str(path.relative_to(PACKAGE)), node.lineno)
+    for path in sorted(PACKAGE.rglob("*.py"))
+    for node in ast.walk(ast.parse(path.read_text()))
+    if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in METHODS
+]
+
+
+class Late(torch.autograd.Function):
+    """Its backward takes memory on its own stream, which may be that of a gradient just freed."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        [torch.zeros(8, 8, device="cuda") for _ in range(8)]
+        return grad.clone()
+
+
+class Branches(nn.Module):
+    """In backward, a bucket is filled on the caller's stream with gradients that another has written."""
+
+    def __init__(self):
+        super().__init__()
+        self.early, self.main, self.branch = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x, other):
+        other.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(other):
+            early = Late.apply(self.early(x))
+        main = self.main(x)
+        with torch.cuda.stream(other):
+            branch = self.branch(early)
+        torch.cuda.current_stream().wait_stream(other)
+        return main + branch
+
+
+def _train(rank, world, dropped):
+    config = {"strategy": {"name": "groups", "groups": [["main", "branch"]]}}
+    model, other = gradhooks.DataParallel(Branches().cuda(), config=config), torch.cuda.Stream()
+    if dropped:
+        method, path, line = dropped
+        original = getattr(METHODS[method], method)
+
+        def unless_dropped(*args):
+            caller = sys._getframe(1)
+            if (caller.f_code.co_filename, caller.f_lineno) != (str(PACKAGE / path), line):
+                original(*args)
+
+        mock.patch.object(METHODS[method], method, unless_dropped).start()
+    for step in range(3):
+        inputs = [batch(r, step, device="cuda") for r in range(world)]
+
+        def loop(model, rank, inputs=inputs):
+            model(inputs[rank], other).square().sum().backward()
+
+        model.zero_grad()
+        expected = mean_gradients(model.module, world, loop)
+        torch.cuda.synchronize()
+        loop(model, rank)
+        assert_gradients(model.module, expected)
+
+
+def test_with_every_wait_there_is_no_race(run_nccl):
+    run_nccl(2, _train, None)
+
+
+@pytest.mark.parametrize("call", CALLS, ids=lambda call: "{}-{}:{}".format(*call))
+def test_without_any_one_there_is(call):
+    with fresh_ranks(1) as ranks:
+        assert "cudasim: race" in ranks.outcomes(_train, call)[0].output

@@ -1,0 +1,268 @@
+"""NCCL as it is: its options, its first calls, its ordering rule and its failures."""
+
+import copy
+import os
+import sys
+import time
+import warnings
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import gradhooks
+from gradhooks._torch.autograd import queue_callback
+from tests.core.oracle import SMALL_BUCKETS, Net, assert_gradients, batch, capture_steps, mean_gradients, mlp
+from tests.core.test_faults import assert_next_step_is_right, train
+from tests.cudasim.support import ONLY_SIMULATED
+from tests.ranks import Ranks, gpu_env
+
+pytestmark = pytest.mark.gpu
+only_simulated = ONLY_SIMULATED[1]
+
+
+def simulator():
+    return sys.modules["cudasim_kernels"]
+
+
+def backend_of(model):
+    return next(iter(model._replica().reducer.channels.values())).transports[0]._backend
+
+
+def syncing(net, x):
+    """Waits for the whole device in mid-backward, once some buckets have left."""
+    x = net.blocks[0](x)
+    x.register_hook(lambda _: torch.cuda.synchronize())
+    return net.blocks[2](x)
+
+
+def _join(rank, world):
+    torch.manual_seed(0)
+    model = gradhooks.DataParallel(Net().cuda(), config={"strategy": "per_parameter"})
+    plain = copy.deepcopy(model.module)
+    with model.join():
+        for step in range(2 + 3 * rank):
+            model.zero_grad()
+            model(batch(rank, step, device="cuda"), syncing).sum().backward()
+    (plain(batch(1, 4, device="cuda"), syncing).sum() / 2).backward()
+    assert_gradients(model.module, [parameter.grad for parameter in plain.parameters()])
+
+
+def test_join_with_a_rank_that_waits_for_its_device_in_backward(run_nccl):
+    run_nccl(2, _join, timeout=30)
+
+
+def _other_wrapper(rank, world):
+    nets = nn.ModuleList([Net(), Net()]).cuda()
+    models = [gradhooks.DataParallel(net, config={"strategy": "per_parameter"}) for net in nets]
+    for step in range(8):
+
+        def loop(models, rank, step=step):
+            """In the last step, rank 1 never reaches the wrapper whose buckets rank 0 has launched."""
+            models[int((rank, step) == (1, 7))](batch(rank, step, device="cuda"), syncing).sum().backward()
+
+        nets.zero_grad()
+        expected = mean_gradients(nets, world, loop)
+        loop(models, rank)
+        assert_gradients(nets, expected)
+
+
+def test_a_rank_that_skips_a_wrapper_while_its_peer_waits_for_its_device(run_nccl):
+    run_nccl(2, _other_wrapper, timeout=30)
+
+
+def _lone_offer(rank, world):
+    net = Net().cuda()
+    net.register_buffer("mask", torch.ones(1, device="cuda"))
+    model = gradhooks.DataParallel(net, config={"strategy": "per_parameter"})
+    for step in range(4):
+
+        def loop(model, rank, step=step):
+            model(batch(rank, step, device="cuda"), syncing).sum().backward()
+
+        net.zero_grad()
+        expected = mean_gradients(net, world, loop)
+        if (rank, step) == (1, 2):
+            net.mask.mul_(1)
+        loop(model, rank)
+        assert_gradients(net, expected)
+
+
+def test_a_forward_that_asks_for_buffers_while_its_peer_waits_for_its_device(run_nccl):
+    run_nccl(2, _lone_offer, timeout=30)
+
+
+def _sync_batch_norm(rank, world):
+    torch.manual_seed(0)
+    whole = nn.Sequential(mlp(), nn.BatchNorm1d(8), mlp(), nn.BatchNorm1d(8), nn.Linear(8, 8)).cuda()
+    with warnings.catch_warnings(action="ignore"):
+        model = gradhooks.DataParallel(
+            nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole)), config=SMALL_BUCKETS
+        )
+    for step in range(4):
+        model.zero_grad(), whole.zero_grad()
+        model(batch(rank, step, device="cuda")).square().mean().backward()
+        whole(torch.cat([batch(r, step, device="cuda") for r in range(world)])).square().mean().backward()
+        assert_gradients(
+            model.module, [parameter.grad for parameter in whole.parameters()], atol=1e-4, rtol=1e-3
+        )
+    torch.testing.assert_close(list(model.buffers()), list(whole.buffers()), atol=1e-4, rtol=1e-3)
+
+
+def test_sync_batch_norm_gives_the_gradients_of_one_large_batch(run_nccl):
+    run_nccl(2, _sync_batch_norm)
+
+
+def _own_group(rank, world, name):
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options.config.max_ctas = 7
+    group = dist.new_group(backend=name, pg_options=options)
+    model = gradhooks.DataParallel(
+        mlp().cuda(), process_group=group, config={"watchdog": {"abort_after": 100}}
+    )
+    assert_next_step_is_right(model, rank, world, "cuda")
+    ours, theirs = backend_of(model), group._get_backend(torch.device("cuda"))
+    assert ours is not theirs and type(ours) is type(theirs)
+    assert ours.options.config.max_ctas == 7 and ours.options.is_high_priority_stream
+    assert ours.options._timeout == timedelta(seconds=160)
+    model.reconfigure({"watchdog": {"abort_after": 200}})
+    assert ours.options._timeout == timedelta(seconds=260)
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("name", ["nccl", "nccl2"])
+def test_our_communicator_has_the_groups_class_and_options_and_a_time_out(run_nccl, name):
+    if name == "nccl2" and not hasattr(dist, "ProcessGroupNCCL2"):
+        pytest.skip("this torch has only one NCCL backend")
+    run_nccl(2, _own_group, name)
+
+
+def _bare_group(rank, world):
+    store = dist.PrefixStore("bare", dist.group.WORLD.get_group_store())
+    dist.destroy_process_group()
+    os.environ["LOCAL_RANK"] = os.environ["TEST_GPU"]
+    dist.init_process_group(store=store, rank=rank, world_size=world)
+    device = gradhooks.init()
+    assert_next_step_is_right(gradhooks.DataParallel(mlp().to(device)), rank, world, device)
+    return device == torch.device("cuda", int(os.environ["TEST_GPU"]))
+
+
+def test_init_after_a_bare_init_process_group_gives_the_gpu():
+    with Ranks(2, gpu_env(2)) as ranks:
+        assert ranks.run(_bare_group) == [True, True]
+
+
+def _over_gloo(rank, world):
+    model = gradhooks.DataParallel(mlp().cuda(), process_group=dist.new_group(backend="gloo"))
+    assert_next_step_is_right(model, rank, world, "cuda")
+
+
+def test_cuda_tensors_over_a_gloo_group(run_nccl):
+    run_nccl(2, _over_gloo)
+
+
+def _calls(rank, world, dtype, codec):
+    """The collectives that each step's backward launched, and which of them were the first of their kind."""
+    group = dist.new_group()
+    simulator().clear_collectives()
+    config = {"codec": codec, "strategy": {"bucket_size": "2 KiB"}}
+    model = gradhooks.DataParallel(mlp().to("cuda", dtype), process_group=group, config=config)
+    first_in_backward, in_backward, seen = [], [], set()
+
+    def since():
+        calls = {call[:4] for call in simulator().collectives()}
+        simulator().clear_collectives()
+        return calls
+
+    def backward_is_over():
+        in_backward.append(calls := since())
+        first_in_backward.extend(calls - seen)
+
+    for step in range(24):
+        loss = model(batch(rank, step, device="cuda").to(dtype)).sum()
+        seen |= since()
+        loss.grad_fn.register_prehook(lambda _: queue_callback(backward_is_over))
+        loss.backward()
+        torch.cuda.synchronize()
+    dist.destroy_process_group(group)
+    return {(call, op) for calls in in_backward for call, _, _, op in calls}, first_in_backward
+
+
+@only_simulated
+@pytest.mark.parametrize(
+    ("dtype", "codec", "expected"),
+    [
+        (torch.float32, "none", {("AllReduce", "avg")}),
+        (torch.bfloat16, "none", {("AllReduce", "avg")}),
+        (torch.float16, "none", {("AllReduce", "sum")}),
+        (torch.float32, "fp16", {("AllReduce", "sum")}),
+        (torch.float32, "int8", {("AlltoAll", None), ("AllGather", None)}),
+    ],
+)
+def test_no_hook_makes_a_first_call_and_the_mean_is_nccls_where_that_is_safe(
+    run_nccl, dtype, codec, expected
+):
+    assert run_nccl(2, _calls, dtype, codec) == [(expected, [])] * 2
+
+
+def _counts(rank, world):
+    """For each late step: its kernels beyond the bare model's, its collectives, events and host syncs."""
+    net, x = mlp().cuda(), batch(rank, 0, device="cuda")
+
+    def count(model):
+        model.zero_grad()
+        before = simulator().counters()
+        model(x).sum().backward()
+        after = simulator().counters()
+        torch.cuda.synchronize()
+        return [after[name] - before[name] for name in ("kernels", "collectives", "events", "host_syncs")]
+
+    bare = count(net)
+    model = gradhooks.DataParallel(net, config={"strategy": {"name": "layer"}})
+    records, steps = capture_steps(model), [count(model) for _ in range(50)]
+    model.stats()
+    assert [record["step"] for record in records if record["buckets"]] == [*range(32), 47]
+    assert model.stats()["buckets"] == 3 and steps[47][2] > steps[48][2]
+    return {(kernels - bare[0], collectives, syncs) for kernels, collectives, _, syncs in steps[32:]}
+
+
+@only_simulated
+def test_a_bucket_costs_one_copy_and_one_collective_and_is_timed_only_on_sampled_steps(run_nccl):
+    assert run_nccl(2, _counts) == [{(3, 3, 0)}] * 2
+
+
+def _late_peer(rank, world):
+    model = gradhooks.DataParallel(nn.Sequential(mlp(), nn.BatchNorm1d(8)).cuda())
+    records = capture_steps(model)
+    for step in range(3):
+        model.module[1].running_mean.zero_()
+        time.sleep(0.1 * rank)
+        train(model, rank, "cuda", 1, step)
+        torch.cuda.synchronize()
+    model.stats()
+    return records[-1]
+
+
+def test_a_wait_in_forward_is_on_the_clock_of_the_other_phases(run_nccl):
+    record = run_nccl(2, _late_peer)[0]
+    assert 0 < record["forward_wait"] <= record["forward_end"] - record["forward_start"] + 0.002
+
+
+def _broken_device(rank, world):
+    model = gradhooks.DataParallel(mlp().cuda())
+    train(model, rank, "cuda", 2)
+    if rank == 1:
+        model(batch(rank, 0, device="cuda")).sum().backward()
+        simulator().break_device()
+        time.sleep(600)
+    train(model, rank, "cuda", 3)
+
+
+@only_simulated
+def test_the_watchdog_survives_a_device_side_assert_and_names_it():
+    env = gpu_env(2) | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
+    with Ranks(2, env, once=True) as ranks:
+        outcome = ranks.outcomes(_broken_device, ignore=[1], timeout=40)[0]
+    assert "the device of rank 1 has failed" in outcome.output and "assert" in outcome.output
