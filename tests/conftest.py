@@ -1,6 +1,7 @@
 import fcntl
 import os
 import tempfile
+from importlib.util import find_spec
 
 import pytest
 
@@ -8,6 +9,14 @@ from tests.ranks import SIMULATED, Ranks, gpu_env
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+# A plain checkout has no `gradhooks.launch`, and a GPU machine may have neither Ray nor plotly.
+_NEEDS = {
+    "gradhooks.launch": ["launch", "integrations"],
+    "ray": ["launch", "integrations"],
+    "plotly": ["report"],
+}
+collect_ignore = [folder for module, folders in _NEEDS.items() if not find_spec(module) for folder in folders]
 
 
 @pytest.fixture(scope="session")
@@ -74,8 +83,6 @@ def _one_gpu_test_at_a_time(request):
 
 
 def pytest_collection_modifyitems(items):
-    from importlib.util import find_spec
-
     import torch
 
     missing = {"gpu": not torch.cuda.is_available(), "ray": find_spec("ray") is None}

@@ -219,8 +219,9 @@ class Watchdog:
     def _judge(self, case: _Case, now: float) -> None:
         waited, broken, config = now - case.since, case.wait.broken, self._config
         store_is_silent = self._store_lost or now - self._store_seen > self._patience
-        if self._store_lost and (broken or (case.work and waited > _GRACE)):
-            self._conclude(case, self._verdict_without_store(broken))
+        certain = bool(broken or (case.work and waited > _GRACE))
+        if self._store_lost and (fault := self._verdict_without_store(broken, certain)):
+            self._conclude(case, fault)
         elif broken and store_is_silent:
             self._found(Fault(RankLostError, f"a connection failed, and the store is silent: {broken}", []))
         elif waited > config.abort_after:
@@ -228,27 +229,37 @@ class Watchdog:
             self._found(
                 Fault(StallError, f"{text} That is past watchdog.abort_after, so the job ends.", ranks)
             )
-        elif waited > config.warn_after and not case.warned:
+        elif waited > config.warn_after and not self._has_warned():
             ranks, text = self._explain(case, waited, store_is_silent)
             if ranks or waited > config.warn_after + 2 + 5 * self._period:  # give the inquiry time
                 case.warned = True
                 report("warning", text, ranks)
 
-    def _verdict_without_store(self, broken: str | None) -> Fault:
+    def _has_warned(self) -> bool:
+        """The host and its device often wait for the same rank."""
+        return any(case.warned for case in (self._on_host, self._on_device) if case)
+
+    def _verdict_without_store(self, broken: str | None, certain: bool) -> Fault | None:
+        """Other ranks can no longer say why they leave, so they are not blamed for what rank 0 began."""
         comm, mine = self._comm, self._state()
-        inquiry = Inquiry(comm.rank, comm.world, mine, 0.0, float("inf"))
-        fault = inquiry.fault(self._departed, comm.neighbours, broken)
-        if fault is None and _holds_store(0):
-            return diagnosis.lost([0], mine)
-        return fault or Fault(
-            RankLostError, "the launcher that holds the job's store is gone, with rank 0", [0]
+        suspects = {rank: pid for rank, pid in comm.neighbours.items() if rank == 0 or not _holds_store(0)}
+        fault = Inquiry(comm.rank, comm.world, mine, 0.0, float("inf")).fault(
+            self._departed, suspects, broken
         )
+        if fault is not None or not certain:
+            return fault
+        if _holds_store(0):
+            return diagnosis.lost([0], mine)
+        return Fault(RankLostError, "the launcher that holds the job's store is gone, with rank 0", [0])
 
     def _explain(self, case: _Case, waited: float, store_is_silent: bool) -> tuple[list[int], str]:
         if store_is_silent:
             ranks, why = [0], f"holds the store, and {diagnosis.frozen(self._state())}"
         else:
-            ranks, why = case.inquiry.missing() if case.inquiry else ([], diagnosis.NO_ANSWER)
+            inquiries = [
+                each.inquiry for each in (self._on_device, case, self._on_host) if each and each.inquiry
+            ]
+            ranks, why = inquiries[0].missing() if inquiries else ([], diagnosis.NO_ANSWER)
         oldest = self._oldest(on_device=True) or self._oldest(on_device=False)
         awaited = oldest.label if oldest else case.wait.what
         text = f"rank {self._comm.rank} has waited {waited:.0f} s in step {self._steps()} for {awaited}"

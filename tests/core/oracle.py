@@ -83,6 +83,11 @@ def descend(net, rate=0.05):
                 parameter.add_(parameter.grad, alpha=-rate)
 
 
+def transports(device):
+    """On CUDA they are all NCCL."""
+    return ["collective", "tcp", "auto"] if device == "cpu" else ["auto"]
+
+
 @contextlib.contextmanager
 def allowing_tcp(config):
     """Lets a test name the transport "tcp", which `auto` picks on one host if /dev/shm has no room."""

@@ -16,7 +16,7 @@ from gradhooks.plan import BucketPlan, Plan
 from gradhooks.planning import planner
 from gradhooks.reducer import fast_paths
 from gradhooks.strategies import Link
-from tests.core.oracle import capture_steps, inner, no_sync, seeded, train_against_oracle
+from tests.core.oracle import capture_steps, inner, no_sync, seeded, train_against_oracle, transports
 
 WORDS, WIDTH = 4200, 64
 
@@ -185,8 +185,7 @@ LOOPS = [
 
 
 def _exact(rank, world, device, loop):
-    transports = ["auto", "collective", "tcp"] if device == "cpu" else ["auto"]
-    for tied, transport in [*((True, transport) for transport in transports), (False, "auto")]:
+    for tied, transport in [*((True, transport) for transport in transports(device)), (False, "auto")]:
 
         def make(tied=tied):
             return Language(tied, padding_idx=0)

@@ -16,9 +16,13 @@ from tests.core.oracle import (
     mlp,
     seeded,
     train_against_oracle,
+    transports,
 )
 
-TRANSPORTS = pytest.mark.parametrize("transport", ["collective", "tcp", "auto"])
+TRANSPORTS = pytest.mark.parametrize(
+    ("device", "transport"),
+    [*(("cpu", name) for name in transports("cpu")), pytest.param("cuda", "auto", marks=pytest.mark.gpu)],
+)
 
 
 class Assorted(nn.Module):

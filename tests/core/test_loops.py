@@ -20,6 +20,7 @@ from tests.core.oracle import (
     no_sync,
     seeded,
     train_against_oracle,
+    transports,
 )
 
 LOOPS = {}
@@ -253,7 +254,7 @@ def functional_call(model, rank, step, device):
 
 
 def _run_loop(rank, world, device, name):
-    small = [SMALL_BUCKETS | {"transport": transport} for transport in ("collective", "tcp", "auto")]
+    small = [SMALL_BUCKETS | {"transport": transport} for transport in transports(device)]
     for config in [None, *small, {"overlap": False}]:
         train_against_oracle(rank, world, device, LOOPS[name], config=config, steps=5, atol=1e-4, rtol=1e-4)
 
