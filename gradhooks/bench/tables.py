@@ -27,8 +27,8 @@ def print_workload(console: Console, entry: dict[str, Any], plans: bool) -> None
     rows = entry["contenders"]
     size = f"{entry['parameters']:,} tensors, {entry['bytes'] / 2**20:.3g} MiB, batch {entry['batch']}"
     console.print(f"\n{entry['workload']}: {size}, {len(rows[0]['step_ms'])} steps each", style="bold")
-    memory = {"peak MiB": "peak_bytes", "steady": "steady_peak_bytes"}
-    memory |= {"reserved": "reserved_bytes"} if rows[0]["reserved_bytes"] else {}
+    second = {"reserved": "reserved_bytes"} if rows[0]["reserved_bytes"] else {"steady": "steady_peak_bytes"}
+    memory = {"peak MiB": "peak_bytes", **second}
     table = _table("contender", "median ms", "quartiles", "over floor", "DDP / this", *memory)
     for row in rows:
         table.add_row(

@@ -167,10 +167,11 @@ class Planner:
             typical(samples, lambda s: s.compute_ms),
             profile(samples, self.parameters, self._tables),
         )
+        self._profiled = []
         if not self._measures:
             return None
         link, self._load = self._link(everyone), _overall([each["load"] for each in everyone])
-        plan = self._from_rank_0(lambda: self._plan_for(link, everyone))
+        plan = self._from_rank_0(lambda: self._plan_for(link, samples, everyone))
         if plan == self.plan:
             return None
         if self._auto:
@@ -185,8 +186,8 @@ class Planner:
         ms_per_byte = max(busy - latency * len(sent), busy / 10) / max(1, sum(sent))
         return Link(latency, ms_per_byte, min(each["host"] for each in everyone), self._ranks)
 
-    def _plan_for(self, link: Link, everyone: Sequence[Mapping[str, Any]]) -> Plan:
-        ready, latest, timed = medians(sample.ready for sample in self._profiled), 0.0, []
+    def _plan_for(self, link: Link, samples: Sequence[Sample], everyone: Sequence[Mapping[str, Any]]) -> Plan:
+        ready, latest, timed = medians(sample.ready for sample in samples), 0.0, []
         for parameter in self.parameters:
             latest = max(latest, ready.get(parameter.name, 0.0))
             timed.append(replace(parameter, ready_ms=latest if parameter.name in ready else None))

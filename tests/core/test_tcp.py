@@ -132,7 +132,7 @@ def test_a_rank_may_overwrite_its_result_while_a_peer_is_slow_to_read():
         slow._mesh.wait = send_then_sleep
 
     def reduce(transport):
-        tensor = transport.empty(140_000, torch.float32, torch.device("cpu")).fill_(1)
+        tensor = transport.empty(524_288, torch.float32, torch.device("cpu")).fill_(1)
         transport.all_reduce(tensor)
         result = tensor.clone()
         tensor.zero_()

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from gradhooks.comm.communicator import Communicator
 
 _THREADS = 2  # while one transfer waits for a reply or a core, the other keeps the link busy
-_INBOX_SHARE = 0.023  # of the largest model's gradients for each thread, so that both stay under 5%
+_INBOX_SHARE = 0.023  # of the largest model's gradients for each thread, so that both take under 5%
+_LEAST_INBOX_BYTES = 512 << 10  # with less, a small model's transfers wake a thread so often that it shows
 _SMALL_BROADCAST_BYTES = 256 << 10
 
 
@@ -41,7 +42,7 @@ class CpuChannels:
         self._most_bytes = max(self._most_bytes, nbytes)
         for transport in direct.transports:
             if isinstance(transport, Tcp):
-                transport.limit_inboxes(int(self._most_bytes * _INBOX_SHARE))
+                transport.limit_inboxes(max(int(self._most_bytes * _INBOX_SHARE), _LEAST_INBOX_BYTES))
         if len(comm.hosts) == comm.world:
             if choice == "shared_memory":
                 raise ConfigError('transport = "shared_memory" needs ranks that share a host, and no two do')

@@ -7,7 +7,7 @@ from gradhooks.comm.sockets import WAKE_BYTES, FileSpan, Mesh
 from gradhooks.comm.transport import Transport, as_bytes
 
 _ONE_HOP_BYTES = 64 << 10  # up to this much traffic, latency costs more than sending the whole to everyone
-_NO_COPY_BYTES = 512 << 10  # from this size, a copy costs more than waiting for the peers' receipts
+_NO_COPY_BYTES = 2 << 20  # from this size, a copy costs more than waiting for the peers' receipts
 _LEAST_PIECE_BYTES = 64 << 10
 
 Inbox = tuple[torch.Tensor, memoryview]  # one peer's piece, and the same memory as bytes
