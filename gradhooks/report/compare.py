@@ -6,6 +6,7 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
+from gradhooks.config import Config, to_dict
 from gradhooks.config.layers import dotted
 from gradhooks.errors import GradhooksError
 from gradhooks.report import terminal
@@ -95,7 +96,8 @@ def _parts(analysis: Analysis) -> dict[str, float]:
 def _setup(analysis: Analysis) -> dict[str, Any]:
     model = analysis.model
     facts = {"model": model["name"], "ranks": analysis.attempt.world, "device": model["device"]}
-    return facts | {"carried by": model["transport"]} | dotted(model["config"])
+    # A run from an earlier release lacks the keys that have been added since.
+    return facts | {"carried by": model["transport"]} | dotted(to_dict(Config())) | dotted(model["config"])
 
 
 def _error(analysis: Analysis) -> float:

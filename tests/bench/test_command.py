@@ -43,6 +43,17 @@ def test_one_run_gives_times_weights_memory_and_telemetry(tmp_path):
     assert sum(record["kind"] == "step" for record in records) == 22 + 4
 
 
+@pytest.mark.gpu
+def test_a_step_on_cuda_launches_no_more_than_ddp_and_never_syncs_the_host():
+    options = ["--host-time", "--ranks", "1", "-w", "resnet18", "--steps", "3", "--json"]
+    done = subprocess.run([*BENCH[:-2], *options], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (entry,) = json.loads(done.stdout)["host_time"]
+    floor, ddp, ours = entry["contenders"]
+    assert ours["over_ddp"] == ours["median_ms"] / ddp["median_ms"] and len(ours["step_ms"]) == 3
+    assert floor["launches"] < ours["launches"] <= ddp["launches"] and ours["host_syncs"] == 0
+
+
 SERVER = """
 import socket, time
 with socket.create_server(("10.0.0.1", 5000)) as server:

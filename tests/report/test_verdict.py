@@ -131,6 +131,15 @@ def test_two_runs_are_compared(tmp_path, command):
     assert "within noise" in command(slow, Job(steps=50).write(tmp_path / "same"))[1]
 
 
+def test_a_key_that_an_earlier_release_lacked_is_no_difference(tmp_path, command):
+    earlier, later = Job().write(tmp_path / "earlier"), Job().write(tmp_path / "later")
+    for file in earlier.glob("rank-*.jsonl"):
+        records = [json.loads(line) for line in file.read_text().splitlines()]
+        del next(each for each in records if each["kind"] == "model")["config"]["strategy"]["early_products"]
+        file.write_text("".join(json.dumps(record) + "\n" for record in records))
+    assert json.loads(command(earlier, later, "--json")[1])["differences"] == {}
+
+
 def test_buckets_in_flight_together_share_the_link():
     shares = shared_time(np.array([0.0, 2.0, 20.0, 25.0]), np.array([10.0, 6.0, 21.0, 25.0]))
     assert shares.tolist() == [8, 2, 1, 0]
