@@ -210,9 +210,13 @@ class Planner:
         trial.advance()
         choice, reason = trial.turn, "its turn in a trial"
         if trial.is_over:
-            everyone = self._peers.all_gather_object("planning", trial.losses())
+            losses = trial.losses()
+            mine = losses and {"losses": losses, "loads": list(map(_load_of, trial.samples))}
+            everyone = self._peers.all_gather_object("planning", mine)
             if None not in everyone:
-                choice, reason = winner(everyone), "it won the trial"
+                choice, reason = winner([each["losses"] for each in everyone]), "it won the trial"
+                # A plan that overlaps more slows backward down, and that is no drift.
+                self._load = _overall([each["loads"][choice] for each in everyone])
                 self.stage, self._trial = Stage.SETTLED, None
                 self._recent.clear()
         if trial.plans[choice] is self.plan:

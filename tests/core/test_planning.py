@@ -79,6 +79,12 @@ def test_a_plan_that_lost_is_tried_again_only_if_timings_drift(later_compute_ms)
     assert set(plans[21:100]) == {plans[1]} and (len(set(plans[100:])) > 1) == (later_compute_ms > 40)
 
 
+def test_a_backward_that_the_new_plan_has_slowed_is_no_drift():
+    planner = planner_for()
+    drive(planner, 103, lambda _, is_first_plan: sample(planner, 100.0, 40.0 if is_first_plan else 70.0))
+    assert planner.stage is Stage.SETTLED
+
+
 def test_no_bucket_reaches_across_a_table_that_was_split_out_of_the_middle():
     order = [*LAYERS[:20], ParameterInfo("table", 400 * MIB), *LAYERS[20:]]
     planner = planner_for(order, ["table"])
