@@ -29,6 +29,8 @@ class Transport(ABC):
     world: int
     busy_since: float | None = None
     """A hint about the running job: when this rank launched it, if it has more of backward to compute."""
+    measuring = False
+    """Whether the running job's time is taken for the link's. It is the same on all ranks."""
 
     def can_average(self, dtype: torch.dtype) -> bool:
         """Whether `average` is at hand for this dtype, and cannot overflow."""

@@ -31,6 +31,7 @@ class BucketReducer:
         self.codec, self.comm_hook = codec, comm_hook
         self.is_plain = codec is None and comm_hook is None
         self._comm, self._channels, self._parameters = comm, channels, parameters
+        self.measuring = False  # the planner times this step's transfers
         self._warm: set[tuple[Kind, int]] = set()
 
     def use(self, layout: Layout, queue: Sequence[Bucket], special: Mapping[Bucket, AllReduce]) -> None:
@@ -65,7 +66,7 @@ class BucketReducer:
     def _reduce(
         self, bucket: Bucket, memory: torch.Tensor, busy_since: float | None, transport: Transport
     ) -> float | None:
-        transport.busy_since = busy_since
+        transport.busy_since, transport.measuring = busy_since, self.measuring
         try:
             if self.is_plain:
                 return self._all_reduce(bucket, as_real(memory), transport)
@@ -76,7 +77,7 @@ class BucketReducer:
                     self.comm_hook.reduce(self._grad_bucket(bucket, memory))
             return None
         finally:
-            transport.busy_since = None
+            transport.busy_since, transport.measuring = None, False
 
     def _all_reduce(self, bucket: Bucket, values: torch.Tensor, transport: Transport) -> float | None:
         if bucket in self._special:

@@ -117,6 +117,7 @@ class Review:
             {} if self.profiled else {reducer.names[n]: at for n, at in reducer.readiness.arrivals.items()}
         )
         change = planner.advance(arrivals, report.missed, Load(*report.load) if report.load else None)
+        reducer.bucket_reducer.measuring = planner.probing
         if profile := planner.take_profile():
             log.profile(self._step, *profile)
         if change is not None:

@@ -69,6 +69,18 @@ def test_all_reduce_at_each_size_and_in_each_memory(world, dtype):
         assert all(torch.equal(result, expected) for result in on_each(transports, reduce))
 
 
+def test_two_ranks_get_the_same_bits_while_the_link_is_measured():
+    def reduce(transport):
+        results = []
+        for transport.measuring in (False, True):
+            results.append(torch.randn(100_001, generator=seeded(transport.rank)))
+            transport.all_reduce(results[-1])
+        return results
+
+    expected = sum(torch.randn(100_001, generator=seeded(rank)) for rank in range(2))
+    assert all(torch.equal(each, expected) for results in on_each(connect(2), reduce) for each in results)
+
+
 def test_ranks_with_smaller_inboxes_get_the_same_bits():
     def reduce(transport):
         tensor = torch.randn(900_001, generator=seeded(transport.rank))

@@ -42,7 +42,9 @@ class Tcp(Transport):
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         flat = tensor.view(-1)
-        if flat.nbytes * len(self._peers) > _ONE_HOP_BYTES:
+        if self.world == 2 and 0 < flat.nbytes < _NO_COPY_BYTES and not self.measuring:
+            self._reduce_pair(flat)
+        elif flat.nbytes * len(self._peers) > _ONE_HOP_BYTES:
             self._reduce_by_slices(flat)
         elif flat.numel():
             parts = flat.new_empty(self.world, len(flat))
@@ -84,6 +86,17 @@ class Tcp(Transport):
             peer.expect(incoming[rank])
         incoming[self.rank][:] = outgoing[self.rank]
         self._mesh.wait()
+
+    def _reduce_pair(self, flat: torch.Tensor) -> None:
+        """Two ranks that swap everything send no more than by slices, and wait for each other only once.
+
+        The later rank is done before its own bytes have crossed, so its time says nothing of the link.
+        """
+        [peer], theirs = self._peers.values(), torch.empty_like(flat)
+        peer.send(_memory(flat))
+        peer.expect(_memory(theirs))
+        self._mesh.wait()
+        torch.add(*((theirs, flat) if self.rank else (flat, theirs)), out=flat)
 
     def _reduce_by_slices(self, flat: torch.Tensor) -> None:
         """Each rank sums one slice, piece by piece while it is in cache, and sends each sum to the others.
