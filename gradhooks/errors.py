@@ -51,9 +51,18 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' if len(ordered) != 1 else ''} {listed}{rest}"
 
 
-def contrast(values: Sequence[object]) -> str:
-    """'a on rank 0, but b on ranks 1, 2', from each rank's value."""
-    ranks: dict[str, list[int]] = {}
-    for rank, value in enumerate(values):
-        ranks.setdefault(str(value), []).append(rank)
-    return ", but ".join(f"{value} on {name_ranks(holders)}" for value, holders in list(ranks.items())[:4])
+class Members(tuple[int, ...]):
+    """The global rank of each rank of a process group. Messages name those, as launchers and logs do."""
+
+    def of(self, ranks: Iterable[int]) -> list[int]:
+        return [self[rank] for rank in ranks]
+
+    def name(self, *ranks: int) -> str:
+        return name_ranks(self.of(ranks))
+
+    def contrast(self, values: Sequence[object]) -> str:
+        """'a on rank 0, but b on ranks 1, 2', from each rank's value."""
+        ranks: dict[str, list[int]] = {}
+        for rank, value in enumerate(values):
+            ranks.setdefault(str(value), []).append(rank)
+        return ", but ".join(f"{value} on {self.name(*each)}" for value, each in list(ranks.items())[:4])

@@ -105,3 +105,36 @@ def lookup_indices(node: Any) -> tuple[torch.Tensor, int | None]:
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """The live tables of a module's own parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules
+
+
+def is_shared(tensor: torch.Tensor) -> bool:
+    """Whether a graph has saved this tensor, or another one shares its memory."""
+    holders: int = tensor._use_count()  # type: ignore[attr-defined]
+    return holders > 1 or storage_owners(tensor) > storage_owners(torch.empty(1, device="cpu"))
+
+
+def identity(tensor: torch.Tensor) -> int:
+    """Changes under `torch.utils.swap_tensors`, which leaves the tensor's hooks with the other one."""
+    return tensor._cdata
+
+
+def reattach_post_accumulate_hooks(parameter: torch.Tensor) -> None:
+    parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+
+
+def modes_are_plain(device_type: str) -> bool:
+    """Whether nothing stands between a backward node and its kernels, or inspects what it returns."""
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.is_autocast_enabled(device_type)
+        or torch.is_anomaly_enabled()
+        or torch.is_grad_enabled()
+    )
+
+
+def backward_id() -> int:
+    """Of the innermost running backward."""
+    return torch._C._current_graph_task_id()

@@ -34,3 +34,11 @@ def compiles_callees_only(function: F) -> F:
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module that was given to `torch.compile`, or `module` itself."""
     return dict(module.named_children()).get("_orig_mod", module)
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """Like `never_compiled`, at no cost for each call. For hooks, since backward may run in compiled code."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

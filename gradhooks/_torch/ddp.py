@@ -57,3 +57,13 @@ class plain_torch:
     def __exit__(self, *exception: Any) -> None:
         torch._C._set_grad_enabled(self._grad)
         self._functions.__exit__(*exception)
+
+
+def is_ignored(name: str, ignored: set[str]) -> bool:
+    """DDP also takes ".weight" for a top-level name. torch.compile's prefix may be in the list or not."""
+    return bool(ignored) and not ignored.isdisjoint((name, f".{name}", name.replace("_orig_mod.", "")))
+
+
+def preserving_versions(tensors: list[torch.Tensor]) -> Any:
+    """A block in which these may be written without making a graph that saved them raise."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))

@@ -48,19 +48,15 @@ def operands(node: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
     return None if weight is None else (getattr(node, f"_saved_{name}"), weight)
 
 
-def dispatch_is_plain() -> bool:
-    """False under autocast, which casts a node's operands, and under a mode such as a FLOP counter."""
-    return not torch._C._len_torch_dispatch_stack() and not torch.is_autocast_enabled("cpu")
-
-
 class SkipWeightGradient(TorchDispatchMode):
-    """Between `start` and `stop`, a product that does not involve `weight` is not computed.
+    """Between `start` and `stop`, the product of `grad` and `source` is not computed, and any other is.
 
     The engine restores the thread's modes after each node, so a node that raises leaves nothing behind.
     """
 
-    def __init__(self, weight: torch.Tensor) -> None:
-        self._address = weight.data_ptr()
+    def __init__(self, grad: torch.Tensor, source: torch.Tensor, weight: torch.Tensor) -> None:
+        addresses = {grad.data_ptr(), source.data_ptr()}
+        self._addresses = None if weight.data_ptr() in addresses else addresses
 
     def start(self) -> None:
         torch._C._push_on_torch_dispatch_stack(self)  # `with` would also set flags that no one restores
@@ -69,6 +65,6 @@ class SkipWeightGradient(TorchDispatchMode):
         torch._C._pop_torch_dispatch_stack(None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _MM and self._address not in (args[0].data_ptr(), args[1].data_ptr()):
+        if func is _MM and self._addresses == {args[0].data_ptr(), args[1].data_ptr()}:
             return args[0].new_zeros(()).expand(args[0].shape[0], args[1].shape[1])
         return func(*args, **(kwargs or {}))

@@ -33,13 +33,29 @@ def chunks(tensors: Iterable[torch.Tensor], most_bytes: float = _CHUNK_BYTES) ->
 def start_broadcast(comm: Communicator, flat: torch.Tensor, root: int) -> torch.Tensor:
     """Returns `flat`, which holds the root's values once the caller has waited."""
     channel = comm.broadcast_channel(flat.device, flat.nbytes)
-    channel.submit(lambda transport: transport.broadcast(flat, root), f"rank {root}'s weights or buffers")
+    channel.submit(
+        lambda transport: transport.broadcast(flat, root), f"rank {comm.members[root]}'s weights or buffers"
+    )
     return flat
 
 
+def pack(chunk: list[torch.Tensor]) -> torch.Tensor:
+    """Of a tensor subclass, such as a quantised weight, this asks only `view` and `cat`, as DDP does."""
+    if _are_plain(chunk):
+        return flatten(chunk)
+    return flatten([*chunk, torch.empty(0, dtype=chunk[0].dtype, device=chunk[0].device)])
+
+
 def unpack(flat: torch.Tensor, chunk: list[torch.Tensor]) -> None:
-    # Through .data, so that a graph that saved a buffer can still run backward.
-    foreach_copy([tensor.data for tensor in chunk], unflatten(flat, chunk))
+    if _are_plain(chunk):  # through .data, so that a graph that saved a buffer can still run backward
+        foreach_copy([tensor.data for tensor in chunk], unflatten(flat, chunk))
+    else:
+        for tensor, values in zip(chunk, unflatten(flat, chunk), strict=True):
+            tensor.detach().copy_(values)
+
+
+def _are_plain(chunk: list[torch.Tensor]) -> bool:
+    return set(map(type, chunk)) <= {torch.Tensor, torch.nn.Parameter}
 
 
 def broadcast(comm: Communicator, tensors: Iterable[torch.Tensor], root: int = 0) -> None:
@@ -47,7 +63,7 @@ def broadcast(comm: Communicator, tensors: Iterable[torch.Tensor], root: int = 0
 
     def start(chunk: list[torch.Tensor]) -> torch.Tensor:
         if comm.rank == root:
-            return start_broadcast(comm, flatten(chunk), root)
+            return start_broadcast(comm, pack(chunk), root)
         numel = sum(map(torch.Tensor.numel, chunk))
         return start_broadcast(comm, torch.empty(numel, dtype=chunk[0].dtype, device=chunk[0].device), root)
 

@@ -25,7 +25,7 @@ from gradhooks.comm.exchange import Traffic
 from gradhooks.comm.stream import Channel, CommStream
 from gradhooks.comm.transport import Transport
 from gradhooks.comm.waits import Fault, Waits
-from gradhooks.errors import ConfigError, GradhooksError, UnsupportedError
+from gradhooks.errors import ConfigError, GradhooksError, Members, UnsupportedError
 
 _Transport = TypeVar("_Transport", bound=Transport)
 
@@ -39,15 +39,12 @@ class Communicator:
     def _begin(self, group: dist.ProcessGroup) -> None:
         self.rank, self.world = group.rank(), group.size()
         self.global_rank, self.global_world = dist.get_rank(), dist.get_world_size()
-        self.group = weakref.ref(group)
-        # A store can outlive both a restart and a process group, so each start gets keys of its own.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"gradhooks/{attempt}", group.get_group_store())
-        self.store: dist.Store = dist.PrefixStore(str(store.add(f"starts/{self.rank}", 1)), store)
+        self.members, self.group = Members(dist.get_process_group_ranks(group)), weakref.ref(group)
+        self._store: dist.Store | None = None
         self.waits, self.traffic = Waits(), Traffic()
         self.streams: list[CommStream] = []
         self.hosts: list[list[int]] = []  # the ranks of each
-        self.neighbours: dict[int, int] = {}  # the process id of each rank on this host
+        self.neighbours: dict[int, int] = {}  # the process id of each global rank on this host
         self._backend_names = dist.get_backend_config(group)
         self._timeout = float("inf")
         self._control: ControlPlane | None = None
@@ -55,9 +52,20 @@ class Communicator:
         self._cpu: CpuChannels | None = None
         self._cuda: dict[torch.device, Channel] = {}
 
+    @property
+    def store(self) -> dist.Store:
+        """A store can outlive both a restart and a process group, so each start gets keys of its own."""
+        if self._store is None:
+            group, attempt = self.group(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            assert group is not None
+            store = dist.PrefixStore(f"gradhooks/{attempt}", group.get_group_store())
+            starts = self.waits.call(partial(store.add, f"starts/{self.rank}", 1), "the job's store")
+            self._store = dist.PrefixStore(str(starts), store)
+        return self._store
+
     def connect(self) -> None:
-        mesh = bootstrap.connect(self.store, self.rank, self.world, self.waits)
-        self._control = ControlPlane(mesh, self.rank, self.world, self.waits, self.traffic, self.issued)
+        mesh = bootstrap.connect(self.store, self.rank, self.members, self.waits)
+        self._control = ControlPlane(mesh, self.rank, self.members, self.waits, self.traffic, self.issued)
         places = self.control.all_gather_object("connecting", [host_id(), machine_id()])
         pids = self.control.all_gather_object("connecting", os.getpid())
         self.run_id = self.control.from_rank_0("connecting", lambda: os.urandom(8).hex())
@@ -65,7 +73,7 @@ class Communicator:
         for rank, (host, _) in enumerate(places):
             hosts.setdefault(host, []).append(rank)
         self.hosts = list(hosts.values())
-        self.neighbours = {rank: pids[rank] for rank in hosts[places[self.rank][0]]}
+        self.neighbours = {self.members[rank]: pids[rank] for rank in hosts[places[self.rank][0]]}
         self.clock_offset = 0.0  # turns this host's Unix time into rank 0's
         if len({machine for _, machine in places}) > 1:
             offset = self._measure_clock_offset()
@@ -93,7 +101,7 @@ class Communicator:
         if self._control is not None:
             self._control.close()
         self.streams, self._transports, self._cpu, self._cuda = [], [], None, {}
-        self.store = dist.HashStore()  # the job's own may have a server that lives as long as it is held
+        self._store = dist.HashStore()  # the job's own may have a server that lives as long as it is held
 
     @property
     def control(self) -> ControlPlane:
@@ -129,8 +137,8 @@ class Communicator:
 
     def fail(self, error: BaseException) -> None:
         """End the job for a local error that leaves this rank's transfers out of step with its peers'."""
-        message = f"rank {self.rank} failed while reducing gradients: {type(error).__name__}: {error}"
-        self.waits.fail(Fault(GradhooksError, message, [self.rank]))
+        message = f"rank {self.global_rank} failed while reducing gradients: {type(error).__name__}: {error}"
+        self.waits.fail(Fault(GradhooksError, message, [self.global_rank]))
 
     def set_timeout(self, seconds: float) -> None:
         """NCCL ends the process, from a thread that needs no GIL, once a collective has taken this long."""

@@ -13,7 +13,7 @@ from gradhooks import errors
 from gradhooks.comm.exchange import Exchange, Traffic, hops
 from gradhooks.comm.sockets import Mesh
 from gradhooks.comm.waits import Excuse, Fault, Waits
-from gradhooks.errors import GradhooksError, MismatchError, name_ranks
+from gradhooks.errors import GradhooksError, Members, MismatchError
 
 Merge = Callable[[Any, Any], Any]
 _Value = TypeVar("_Value")
@@ -29,11 +29,18 @@ class _Offer:
 
 class ControlPlane:
     def __init__(
-        self, mesh: Mesh, rank: int, world: int, waits: Waits, traffic: Traffic, issued: Callable[[], int]
+        self,
+        mesh: Mesh,
+        rank: int,
+        members: Members,
+        waits: Waits,
+        traffic: Traffic,
+        issued: Callable[[], int],
     ) -> None:
         """`issued` counts the collectives that the user has called on their own group."""
-        self._mesh, self._rank, self._world, self._waits = mesh, rank, world, waits
-        self._route, self._traffic, self._issued = hops(rank, world), traffic, issued
+        self.members = members
+        self._mesh, self._rank, self._world, self._waits = mesh, rank, len(members), waits
+        self._route, self._traffic, self._issued = hops(rank, self._world), traffic, issued
         self._offer: _Offer | None = None  # entered, and not yet answered
         self._excused_at: int | None = None
         self._in_round = False
@@ -116,8 +123,8 @@ class ControlPlane:
 
     def _enter(self, topic: str, value: Any, merge: Merge) -> Exchange:
         if self._in_round:
-            message = f"rank {self._rank} was interrupted inside a step"
-            self._waits.fail(Fault(GradhooksError, message, [self._rank]))
+            message = f"{self.members.name(self._rank)} was interrupted inside a step"
+            self._waits.fail(Fault(GradhooksError, message, [self.members[self._rank]]))
         self._waits.raise_fault()
         message = _encode([[topic], value])
         self._in_round = True
@@ -131,9 +138,10 @@ class ControlPlane:
     def _refuse(self, topic: str) -> None:
         topics = self.all_gather_object("being out of step", topic)
         places = {each: [rank for rank, theirs in enumerate(topics) if theirs == each] for each in topics}
-        listed = "; ".join(f"{name_ranks(ranks)} at {each}" for each, ranks in places.items())
+        listed = "; ".join(f"{self.members.name(*ranks)} at {each}" for each, ranks in places.items())
         message = f"ranks are out of step, and all must make the same calls in the same order: {listed}"
-        self._waits.fail(Fault(MismatchError, message, min(places.values(), key=len)))
+        fewest = min(places.values(), key=len)
+        self._waits.fail(Fault(MismatchError, message, self.members.of(fewest)))
         self._waits.raise_fault()
 
 

@@ -3,19 +3,23 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import TypeVar
 
 from gradhooks.comm.transport import POLL_SECONDS, ConnectionLost
 from gradhooks.errors import GradhooksError
 from gradhooks.telemetry import flush_all
 from gradhooks.telemetry.events import report
 
+_Result = TypeVar("_Result")
+
 
 @dataclass(frozen=True)
 class Fault:
-    """Why the job cannot go on, and the ranks to blame."""
+    """Why the job cannot go on, and the global ranks to blame."""
 
     kind: type[GradhooksError]
     message: str
@@ -68,6 +72,20 @@ class Waits:
             return wait.excuse
         finally:
             self.current = None
+
+    def call(self, function: Callable[[], _Result], what: str) -> _Result:
+        """For a call that can neither be polled nor ended, such as one to a store whose host is frozen."""
+        future: futures.Future[_Result] = futures.Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, name="gradhooks-call", daemon=True).start()
+        self.until(lambda seconds: bool(futures.wait([future], seconds).done), what)
+        return future.result()
 
     @contextmanager
     def blocking(self, what: str) -> Iterator[None]:

@@ -6,37 +6,39 @@ from pathlib import Path
 from typing import Any
 
 from gradhooks.comm.waits import Fault
-from gradhooks.errors import RankLostError, UnevenInputsError, name_ranks
+from gradhooks.errors import Members, RankLostError, UnevenInputsError, name_ranks
 from gradhooks.health.heartbeat import State
 from gradhooks.health.survey import Survey
 
 Farewells = Mapping[int, Mapping[str, Any]]
-"""For each rank that has left: its `rounds`, its `steps`, and its `error` if it had one."""
+"""For each global rank that has left: its `rounds`, its `steps`, and its `error` if it had one."""
 
 NO_ANSWER = "its peers have not answered yet"
+_BETWEEN_TWO = ("send", "recv", "isend", "irecv", "batch_isend_irecv", "send_object_list", "recv_object_list")
 _JOIN = "If it ran out of batches before its peers, put the loop inside `with model.join():`."
 
 
 class Inquiry:
-    """What this rank has learned about its peers during one long wait."""
+    """What this rank has learned about its peers during one long wait. All ranks here are global ones."""
 
-    def __init__(self, rank: int, world: int, mine: State, began: float, patience: float) -> None:
+    def __init__(self, rank: int, members: Members, mine: State, began: float, patience: float) -> None:
         """`patience` is how long a peer must stay as it is to count as blocked."""
         self.began = self._now = began
-        self._rank, self._world, self._mine, self._patience = rank, world, mine, patience
+        self._rank, self._members, self._mine, self._patience = rank, members, mine, patience
         self._peers: dict[int, State] = {}
         self._silent: list[int] = []
-        self._all_heard = world == 1
+        self._all_heard = len(members) == 1
         self._blocked_since: dict[int, float] = {}
 
     def update(self, survey: Survey | None, mine: State, now: float) -> None:
         self._mine, self._now = mine, now
         if survey is None:
             return
-        self._peers = {rank: state for rank, state in survey.states.items() if rank != self._rank}
-        self._silent = [rank for rank in survey.silent if rank != self._rank]
-        self._all_heard = len(survey.heard | {self._rank}) == self._world
-        # It is in a collective that this rank has not called, so it cannot leave while this one waits.
+        members = self._members
+        self._peers = {members[n]: state for n, state in survey.states.items() if members[n] != self._rank}
+        self._silent = [rank for rank in members.of(survey.silent) if rank != self._rank]
+        self._all_heard = len({*members.of(survey.heard), self._rank}) == len(members)
+        # It is in a call to torch.distributed that this rank has not matched, and may be waiting for that.
         self._blocked_since = {
             rank: self._blocked_since.get(rank, now)
             for rank, state in self._peers.items()
@@ -70,16 +72,23 @@ class Inquiry:
             return Fault(RankLostError, f"every rank is alive, but a connection failed: {broken}", [])
         return self._deadlock()
 
+    def blocked(self) -> list[int]:
+        """The peers that have been in such a call for some time."""
+        long_ago = self._now - self._patience
+        return [r for r, since in self._blocked_since.items() if since < long_ago and r not in self._silent]
+
     def _deadlock(self) -> Fault | None:
-        for rank, since in self._blocked_since.items():
-            if self._now - since > self._patience and rank not in self._silent:
-                state = self._peers[rank]
-                message = (
-                    f"rank {rank} waits in torch.distributed.{state.collective} at {state.line}, "
-                    f"{_when(state.steps)}, while rank {self._rank} waits for it to train. {_JOIN}"
-                )
-                return Fault(UnevenInputsError, message, [rank])
-        return None
+        """Certain only for a call of the whole group, and when no rank is left that could still end it."""
+        blocked = [rank for rank in self.blocked() if self._peers[rank].collective not in _BETWEEN_TWO]
+        behind = [rank for rank, state in self._peers.items() if state.rounds < self._mine.rounds]
+        if not blocked or not self._all_heard or set(behind) != set(blocked):
+            return None
+        rank, state = blocked[0], self._peers[blocked[0]]
+        message = (
+            f"rank {rank} waits in torch.distributed.{state.collective} at {state.line}, "
+            f"{_when(state.steps)}, while rank {self._rank} waits for it to train. {_JOIN}"
+        )
+        return Fault(UnevenInputsError, message, [rank])
 
     def missing(self) -> tuple[list[int], str]:
         """The ranks being waited for, and what is known about the first of them."""
@@ -90,6 +99,7 @@ class Inquiry:
         if not self._all_heard:  # what the store holds may be old
             return [], NO_ANSWER
         if behind := [rank for rank, state in peers.items() if state.rounds < mine.rounds]:
+            behind.sort(key=self._blocked_since.__contains__)  # those may only be waiting for the others
             return behind, f"is alive, {_when(peers[behind[0]].steps)}, at {peers[behind[0]].line}"
         most = max((state.backlog for state in peers.values()), default=0)
         if slow := [rank for rank, state in peers.items() if state.backlog == most > mine.backlog]:

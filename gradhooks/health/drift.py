@@ -1,101 +1,185 @@
-"""Notice replicas whose weights differ, or that take optimizer steps that their peers do not."""
+"""Notice replicas whose weights differ.
 
+Checksums show whether any bit differs. Only then are the weights themselves compared, since a difference of
+rounding size, as two kinds of GPU may give, is no reason to end a job.
+"""
+
+import random
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cache
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from gradhooks._torch.autograd import version
 from gradhooks._torch.ddp import plain_torch
-from gradhooks.comm.broadcast import is_resident
-from gradhooks.comm.control import ControlPlane
+from gradhooks.comm.broadcast import broadcast
+from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.stream import Clock, Readback
-from gradhooks.errors import DriftError, contrast, name_ranks
+from gradhooks.errors import DriftError
+from gradhooks.health.checksum import checksums
 from gradhooks.hooks.reduce_hooks import find_wrapper_hook
+from gradhooks.telemetry.events import report
 
 Weights = Mapping[str, torch.Tensor]
+Suspects = dict[str, int]
+"""The weights that may differ, each with a rank that holds the usual values."""
 NOT_READY = -1
 """In place of a digest."""
+_TOPIC = "checking weights"
+_ON_ITS_OWN = "A rank has changed its weights, or stepped its optimizer, on its own."
 _WAY_OUT = "If they are meant to differ, set watchdog.check_weights_every = 0."
+_MOST_COPIED_BYTES = 64 << 20
 
 
-def check_weights(control: ControlPlane, weights: Weights, step: int) -> None:
-    """Collective, and waits for the device."""
-    _compare(control, list(weights), _checksums(weights).tolist() if weights else [], step)
+class _Gap(IntEnum):
+    NONE = 0
+    ROUNDING = 1
+    LARGE = 2
+
+
+@dataclass
+class _Check:
+    """A periodic check. It looks once for checksums, and if those differ, again to copy the suspects."""
+
+    step: int
+    suspects: Suspects = field(default_factory=dict)
+    groups: list[list[str]] = field(default_factory=list)
+    sums: Readback | None = None  # under CUDA they reach the host some steps later, at each rank's pace
+    copies: Weights | None = None
 
 
 class DriftCheck:
-    """The periodic check. Under CUDA a checksum reaches the host some steps later, at each rank's pace."""
-
-    def __init__(self) -> None:
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
         self._optimizer_steps: Counter[int] = Counter()  # by optimizer, since the last synchronised backward
-        self._under_way: tuple[Readback, int] | None = None  # and the step at which it began
+        self._mark: list[int] = []  # changes when the weights are updated
+        self.lone_updates = 0  # since the last synchronised backward
+        self._check: _Check | None = None
+        self._warned = False
         _count_optimizer_steps()
 
     def optimizer_stepped(self, optimizer: object) -> None:
         self._optimizer_steps[id(optimizer)] += 1
 
-    def take_optimizer_steps(self) -> int:
-        """How often the busiest optimizer has stepped since the last call."""
+    def restart_count(self, parameters: Sequence[torch.Tensor]) -> int:
+        """At each backward. Returns how often the busiest optimizer has stepped since the last."""
         steps, self._optimizer_steps = self._optimizer_steps, Counter()
+        self.was_updated(parameters)
+        self.lone_updates = 0
         return max(steps.values(), default=0)
 
-    def start(self, weights: Weights, clock: Clock, step: int) -> None:
-        if self._under_way is None and weights:
-            self._under_way = Readback(_checksums(weights), clock), step
+    def was_updated(self, parameters: Sequence[torch.Tensor]) -> bool:
+        """Since the last call or backward, by an optimizer or by hand."""
+        earlier = self._mark
+        self._mark = [self._optimizer_steps.total(), *map(version, (*parameters[:1], *parameters[-1:]))]
+        return self._mark != earlier
+
+    def check_now(self, weights: Weights, step: int, cause: str = _ON_ITS_OWN) -> None:
+        """Collective, and waits for the device."""
+        if weights:
+            groups, sums = checksums(weights)
+            self._compare(weights, self._suspects(groups, sums.tolist()), step, cause)
+
+    # The periodic check.
+
+    def request(self, step: int) -> None:
+        self._check = self._check or _Check(step)
 
     def cancel(self) -> None:
-        self._under_way = None
+        self._check = None
+
+    @property
+    def wants_to_look(self) -> bool:
+        return self._check is not None and self._check.sums is None and self._check.copies is None
+
+    def look(self, weights: Weights, clock: Clock) -> None:
+        """Best just after an update: before one, a method such as SAM may have moved each rank's weights."""
+        check = self._check
+        assert check is not None
+        if check.suspects:
+            with plain_torch():
+                check.copies = {name: weights[name].detach().clone() for name in check.suspects}
+        elif weights:
+            check.groups, sums = checksums(weights)
+            check.sums = Readback(sums, clock)
 
     def digest(self) -> int:
-        """Of this rank's checksums, for its report."""
-        sums = self._under_way[0].value() if self._under_way else None
+        """Of what this rank has seen, for its report."""
+        check = self._check
+        if check is not None and check.copies is not None:
+            return 0
+        sums = check.sums.value() if check and check.sums else None
         return NOT_READY if sums is None else zlib.crc32(repr(sums).encode())
 
-    def review_digests(self, control: ControlPlane, digests: Sequence[int], names: Sequence[str]) -> None:
-        """Collective. `digests` are the different ones that the ranks reported."""
-        if self._under_way is not None and NOT_READY not in digests:
-            (readback, step), self._under_way = self._under_way, None
-            if len(digests) > 1:
-                _compare(control, names, readback.value(), step)
+    def review_digests(self, digests: Sequence[int], weights: Weights) -> None:
+        """Collective. `digests` are the different ones that the ranks reported, once all are ready."""
+        check = self._check
+        if check is None:
+            return
+        self._check = None
+        if check.copies is not None:
+            self._compare(check.copies, check.suspects, check.step, _ON_ITS_OWN)
+        elif len(digests) > 1 and check.sums is not None:
+            suspects = self._suspects(check.groups, check.sums.value())
+            self._check = _Check(check.step, _some_of(suspects, weights, check.step))
 
+    def _suspects(self, groups: Sequence[Sequence[str]], mine: list[int]) -> Suspects:
+        suspects: Suspects = {}
+        for names, *sums in zip(groups, *self._comm.control.all_gather_object(_TOPIC, mine), strict=True):
+            if len(set(sums)) > 1:
+                suspects |= dict.fromkeys(names, sums.index(Counter(sums).most_common(1)[0][0]))
+        return suspects
 
-def review_optimizer_steps(control: ControlPlane, mine: int, weights: Weights, step: int) -> None:
-    """Collective, once the ranks have reported different counts."""
-    counts = control.all_gather_object("checking weights", mine)
-    if max(counts) > min(step, 1):
-        raise DriftError(
-            f"the replicas are drifting apart: before step {step} the optimizer had stepped "
-            f"{contrast([f'{count} times' for count in counts])}. A rank stepped on a loss that never "
-            f"touched the model, so its peers were left out. Take that step on all ranks or on none. "
-            f"{_WAY_OUT}"
+    def _compare(self, weights: Weights, suspects: Suspects, step: int, cause: str) -> None:
+        if not suspects:
+            return
+        comm, mine = self._comm, []
+        with plain_torch():
+            for name, root in suspects.items():
+                theirs = weights[name].detach().clone()
+                broadcast(comm, [theirs], root)
+                mine.append(_gap(weights[name].detach(), theirs))
+        everyone = zip(suspects, *comm.control.all_gather_object(_TOPIC, mine), strict=True)
+        name, *gaps = max(everyone, key=lambda row: max(row[1:]))
+        odd = [rank for rank, gap in enumerate(gaps) if gap == max(gaps)]
+        where = (
+            f"{name!r} on {comm.members.name(*odd)} is not what it is on {comm.members.name(suspects[name])}"
         )
-    check_weights(control, weights, step + 1)
+        if max(gaps) == _Gap.LARGE:
+            raise DriftError(f"the replicas' weights differ at step {step}: {where}. {cause} {_WAY_OUT}")
+        if max(gaps) == _Gap.ROUNDING and not self._warned:
+            self._warned = True
+            if comm.rank == 0:
+                text = f"the replicas' weights differ by rounding at step {step}: {where}."
+                report("warning", f"{text} Training goes on, unless that grows.", comm.members.of(odd))
 
 
-def _checksums(weights: Weights) -> torch.Tensor:
-    """For each weight, the wrapping sum of its bits, on the first one's device."""
-    sums, device = [], next(iter(weights.values())).device
-    with plain_torch():
-        for weight in weights.values():
-            values = weight.detach().reshape(-1) if is_resident(weight) else weight.new_empty(0)
-            word = {1: torch.uint8, 2: torch.int16}.get(values.element_size(), torch.int32)
-            sums.append(values.contiguous().view(word).sum(dtype=word).to(device, torch.int32))
-        return torch.stack(sums)
+def _gap(mine: torch.Tensor, theirs: torch.Tensor) -> _Gap:
+    """Rounding is measured at each value's own size, or at the tensor's usual size if that is larger."""
+    narrow = mine.element_size() < 4
+    unit = torch.finfo(mine.dtype).eps * (2 if narrow else 64)
+    mine, theirs = (mine.float(), theirs.float()) if narrow else (mine, theirs)
+    same = mine.eq(theirs) | (mine.isnan() & theirs.isnan())
+    if same.all():
+        return _Gap.NONE
+    size = theirs.abs().nan_to_num_(0, 0)
+    close = (mine - theirs).abs() <= size.clamp(min=size.mean()) * unit
+    return _Gap.ROUNDING if (same | close).all() else _Gap.LARGE
 
 
-def _compare(control: ControlPlane, names: Sequence[str], mine: list[int], step: int) -> None:
-    for name, *sums in zip(names, *control.all_gather_object("checking weights", mine), strict=True):
-        if len(set(sums)) > 1:
-            usual = Counter(sums).most_common(1)[0][0]
-            odd = [rank for rank, value in enumerate(sums) if value != usual]
-            raise DriftError(
-                f"the replicas' weights differ at step {step}: {name!r} on {name_ranks(odd)} is not "
-                f"what it is on rank {sums.index(usual)}. A rank has changed its weights, or stepped its "
-                f"optimizer, on its own. {_WAY_OUT}"
-            )
+def _some_of(suspects: Suspects, weights: Weights, seed: int) -> Suspects:
+    """As many as can be copied at little cost, and others at the next check."""
+    chosen, nbytes = set(), 0
+    for name in random.Random(seed).sample(list(suspects), len(suspects)):
+        if nbytes < _MOST_COPIED_BYTES:
+            chosen.add(name)
+            nbytes += weights[name].nbytes
+    return {name: root for name, root in suspects.items() if name in chosen}
 
 
 @cache
@@ -105,6 +189,9 @@ def _count_optimizer_steps() -> None:
 
 def _note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling():
+        return
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    if all(isinstance(rate, int | float) and rate == 0 for rate in rates):  # as `get_state_dict` steps
         return
     ends = (p for group in optimizer.param_groups for p in group["params"][:1] + group["params"][-1:])
     for owner in {hook.owner for hook in map(find_wrapper_hook, ends) if hook}:

@@ -69,14 +69,20 @@ class Watchdog:
         self._store_lost = self._announced = False
         self._farewell: dict[str, Any] | None = None
         self._closed = threading.Event()
-        heartbeat = Heartbeat(comm.store, comm.rank, comm.world)
-        heartbeat.publish(self._state())
-        self._threads = [
-            threading.Thread(target=self._listen, args=[heartbeat], name="gradhooks-heartbeat", daemon=True),
-            threading.Thread(target=self._keep_time, name="gradhooks-watchdog", daemon=True),
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._timer = _start(self._keep_time, "gradhooks-watchdog")
+        self._listener: threading.Thread | None = None
+
+    def connect(self) -> None:
+        """Time is kept already, so even this first touch of the store ends in an error if that is frozen."""
+        comm, store = self._comm, self._comm.store
+
+        def greet() -> Heartbeat:
+            heartbeat = Heartbeat(store, comm.rank, comm.world)
+            heartbeat.publish(self._state())
+            return heartbeat
+
+        heartbeat = self._waits.call(greet, "the job's store")
+        self._listener = _start(lambda: self._listen(heartbeat), "gradhooks-heartbeat")
 
     def configure(self, config: WatchdogConfig) -> None:
         self._config = config
@@ -87,14 +93,14 @@ class Watchdog:
         text = error and f"{type(error).__name__}: {error}"[:500]
         self._farewell = {"rounds": self._comm.traffic.rounds, "steps": self._steps(), "error": text}
         self._waits.news.set()
-        self._join(self._threads[0])
+        self._join(self._listener)
 
     def close(self) -> None:
         self._closed.set()
-        self._join(self._threads[1])
+        self._join(self._timer)
 
-    def _join(self, thread: threading.Thread) -> None:
-        if threading.current_thread() not in self._threads:
+    def _join(self, thread: threading.Thread | None) -> None:
+        if thread and threading.current_thread() not in (self._timer, self._listener):
             thread.join(self._patience)
 
     def _state(self) -> State:
@@ -131,7 +137,7 @@ class Watchdog:
         news, survey = heartbeat.poll()
         for item in news:
             if "fault" not in item:
-                self._departed[item["rank"]] = item
+                self._departed[self._comm.members[item["rank"]]] = item
             elif self._waits.fault is None:
                 self._announced = True
                 self._found(Fault(getattr(errors, item["fault"]), item["message"], item["ranks"]))
@@ -146,7 +152,7 @@ class Watchdog:
         self._announce_fault(heartbeat)
         heartbeat.announce(**farewell)
         deadline = time.monotonic() + 3 * self._period
-        while _holds_store(self._comm.rank) and time.monotonic() < deadline:  # it is about to vanish
+        while _holds_store(self._comm.global_rank) and time.monotonic() < deadline:  # it is about to vanish
             if sum("fault" not in item for item in heartbeat.poll()[0]) >= self._comm.world:
                 break
             time.sleep(0.01)
@@ -160,11 +166,13 @@ class Watchdog:
             return
         mine = self._state()
         heartbeat.publish(mine)
-        inquiry = case.inquiry or Inquiry(comm.rank, comm.world, mine, now, self._patience)
+        inquiry = case.inquiry or Inquiry(comm.global_rank, comm.members, mine, now, self._patience)
         inquiry.update(surveyor.ask(inquiry.began, now), mine, now)
         case.inquiry = inquiry
         if Excuse.WENT_ON in case.wait.accepts and inquiry.a_peer_went_on():
             case.wait.excuse = Excuse.WENT_ON
+        elif Excuse.ELSEWHERE in case.wait.accepts and inquiry.blocked():
+            case.wait.excuse = Excuse.ELSEWHERE
         elif inquiry.fault(self._departed, comm.neighbours, case.wait.broken):
             self._read_news(heartbeat)  # a peer may have said goodbye, or found the first cause, just now
             self._conclude(case, inquiry.fault(self._departed, comm.neighbours, case.wait.broken))
@@ -212,7 +220,7 @@ class Watchdog:
             queried = streams if can_relax_capture() or not on_device else []
             return next(filter(None, (stream.oldest() for stream in queried)), None)
         except RuntimeError as error:  # as every event query does after a device-side assert
-            rank, cause = self._comm.rank, str(error).partition("\n")[0]
+            rank, cause = self._comm.global_rank, str(error).partition("\n")[0]
             self._found(Fault(GradhooksError, f"the device of rank {rank} has failed: {cause}", [rank]))
             return None
 
@@ -243,7 +251,7 @@ class Watchdog:
         """Other ranks can no longer say why they leave, so they are not blamed for what rank 0 began."""
         comm, mine = self._comm, self._state()
         suspects = {rank: pid for rank, pid in comm.neighbours.items() if rank == 0 or not _holds_store(0)}
-        fault = Inquiry(comm.rank, comm.world, mine, 0.0, float("inf")).fault(
+        fault = Inquiry(comm.global_rank, comm.members, mine, 0.0, float("inf")).fault(
             self._departed, suspects, broken
         )
         if fault is not None or not certain:
@@ -262,10 +270,18 @@ class Watchdog:
             ranks, why = inquiries[0].missing() if inquiries else ([], diagnosis.NO_ANSWER)
         oldest = self._oldest(on_device=True) or self._oldest(on_device=False)
         awaited = oldest.label if oldest else case.wait.what
-        text = f"rank {self._comm.rank} has waited {waited:.0f} s in step {self._steps()} for {awaited}"
+        text = (
+            f"rank {self._comm.global_rank} has waited {waited:.0f} s in step {self._steps()} for {awaited}"
+        )
         if not ranks:
             return ranks, f"{text}: {why}."
         return ranks, f"{text}. Missing: {name_ranks(ranks)}. Rank {ranks[0]} {why}."
+
+
+def _start(function: Callable[[], None], name: str) -> threading.Thread:
+    thread = threading.Thread(target=function, name=name, daemon=True)
+    thread.start()
+    return thread
 
 
 def _holds_store(rank: int) -> bool:

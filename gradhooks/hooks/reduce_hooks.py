@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from gradhooks._torch.autograd import post_accumulate_hooks
+from gradhooks._torch.autograd import post_accumulate_hooks, reattach_post_accumulate_hooks
 from gradhooks.errors import HookError
 from gradhooks.handle import Handle
 
@@ -21,7 +21,11 @@ class Owner(Protocol):
     def optimizer_stepped(self, optimizer: object) -> None: ...
 
     def release(self, parameter: torch.Tensor) -> None:
-        """A newer wrapper reduces this parameter from now on."""
+        """Another wrapper reduces this parameter from now on."""
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether it has run a training forward."""
 
 
 class WrapperHook:
@@ -77,14 +81,17 @@ def find_wrapper_hook(parameter: torch.Tensor) -> WrapperHook | None:
     return next((mark for mark in marks if isinstance(mark, WrapperHook)), None)
 
 
-def run_last(parameter: torch.Tensor) -> None:
-    """Move our hook behind the others. It takes `.grad` away, and they expect to see it."""
+def run_last(parameter: torch.Tensor) -> bool:
+    """Move our hook behind the others, which expect to see `.grad`. False if it was there already."""
     hooks = post_accumulate_hooks(parameter)
-    for key in [key for key, hook in hooks.items() if isinstance(getattr(hook, _MARK, None), WrapperHook)]:
+    ahead = [key for key in list(hooks)[:-1] if isinstance(getattr(hooks[key], _MARK, None), WrapperHook)]
+    for key in ahead:
         hooks[key] = hooks.pop(key)
+    return bool(ahead)
 
 
 def _register(parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> Handle:
     handle = parameter.register_post_accumulate_grad_hook(hook)
+    reattach_post_accumulate_hooks(parameter)
     run_last(parameter)
     return Handle(handle.remove)

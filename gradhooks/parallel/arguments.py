@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradhooks.comm.startup import init
 from gradhooks.config import Config
 from gradhooks.errors import GradhooksError, UnsupportedError
+from gradhooks.reducer.inventory import own_parameters
 
 WRAPPED_TWICE = (
     "this module is already wrapped in DataParallel or DistributedDataParallel, and wrapping it twice would "
@@ -48,10 +49,21 @@ def choose_group(group: dist.ProcessGroup | None, device_mesh: Any) -> dist.Proc
     return group
 
 
+def is_reduced_by(module: torch.nn.Module, inner: torch.nn.Module) -> bool:
+    """Whether a wrapper around `module` would reduce parameters of `inner`, which is a wrapper itself."""
+    if inner not in module.modules():
+        return False
+    outer = set(map(id, own_parameters(module).values()))
+    return any(
+        id(p) in outer and p.requires_grad for p in own_parameters(inner.get_submodule("module")).values()
+    )
+
+
 def check_module(module: torch.nn.Module, mixed_precision: object, config: Config) -> None:
-    if any(isinstance(part, DistributedDataParallel) for part in module.modules()):
+    wrappers = (part for part in module.modules() if isinstance(part, DistributedDataParallel))
+    if any(is_reduced_by(module, inner) for inner in wrappers):
         raise UnsupportedError(WRAPPED_TWICE)
-    if not any(parameter.requires_grad for parameter in module.parameters()):
+    if not any(parameter.requires_grad for parameter in own_parameters(module).values()):
         raise GradhooksError(
             "DataParallel is not needed for a module with no parameter that requires a gradient"
         )

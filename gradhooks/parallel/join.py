@@ -4,6 +4,7 @@ One round of `Join` is one synchronised backward, not one forward as under DDP. 
 forwards and several wrappers need no special care: a joined rank stands in for each backward as it comes.
 """
 
+import torch
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from gradhooks._torch.ddp import join_settings, plain_torch
@@ -19,6 +20,7 @@ class StandInHook(JoinHook):
         super().__init__()
         self.divide_by_active = divide_by_active
         self._wrapper, self._replica, self._reducer = wrapper, replica, reducer
+        self._own_gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []  # as the loop left them
         reducer.open_join(self)
 
     @property
@@ -36,17 +38,21 @@ class StandInHook(JoinHook):
 
     def main_hook(self) -> None:
         if self._reducer.join is self:  # the first of several wrappers stands in for all
+            self._own_gradients = self._own_gradients or [(p, p.grad) for p in self._reducer.parameters()]
             self._reducer.stand_in()
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        """Give every rank the weights of one that trained to the end."""
+        """Give every rank the weights of one that trained to the end, and this one its own gradients back."""
+        for parameter, grad in self._own_gradients:
+            parameter.grad = grad
+        self._own_gradients = []
         replica, comm = self._replica, self._replica.comm
         self._reducer.close_join(self)
         root = comm.control.all_gather_object("the end of join", is_last_joiner).index(True)
         replica.refresh()
         assert replica.inventory is not None
         replica.drift.cancel()
-        replica.drift.take_optimizer_steps()
+        replica.drift.restart_count(replica.reducer.parameters)
         with plain_torch():
             broadcast(comm, [*replica.inventory.parameters.values(), *replica.synced_buffers()], root)
             replica.buffer_sync.mark(replica.synced_buffers())

@@ -62,7 +62,7 @@ class LoggingData:
             "device_ids": _listed(wrapper.device_ids or ()),
             "output_device": -1 if wrapper.output_device is None else wrapper.output_device,
             "broadcast_buffers": int(wrapper.broadcast_buffers),
-            "bucket_cap_bytes": wrapper.requested_bucket_bytes,
+            "bucket_cap_bytes": wrapper._gradhooks.requested_bucket_bytes,
             "find_unused_parameters": int(wrapper.find_unused_parameters),
             "gradient_as_bucket_view": int(wrapper.gradient_as_bucket_view),
             "static_graph": int(wrapper.static_graph),

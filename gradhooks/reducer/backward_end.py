@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch.autograd.graph import Node
 
-from gradhooks._torch.autograd import current_node, is_accumulator, queue_callback, will_accumulate
+from gradhooks._torch.autograd import (
+    backward_id,
+    current_node,
+    is_accumulator,
+    queue_callback,
+    will_accumulate,
+)
+from gradhooks._torch.capture import hidden_from_dynamo
 
 
 def at_end_of_backward(on_end: Callable[[], None], on_raise: Callable[[], None]) -> None:
@@ -17,6 +24,24 @@ def at_end_of_backward(on_end: Callable[[], None], on_raise: Callable[[], None])
     queue_callback(_Callback(on_end, on_raise))
 
 
+class _Endings(dict[str, tuple[Callable[[], None], Callable[[], None]]]):
+    def end_next(self) -> None:
+        self.pop(min(self))[0]()
+
+    def abort_next(self) -> None:
+        self.pop(min(self))[1]()
+
+
+_endings: weakref.WeakValueDictionary[int, _Endings] = weakref.WeakValueDictionary()
+
+
+def end_in_order(name: str, on_end: Callable[[], None], on_raise: Callable[[], None]) -> None:
+    """From an end callback: like `at_end_of_backward`, but those of one backward run in order of `name`."""
+    endings = _endings.setdefault(backward_id(), _Endings())
+    endings[name] = on_end, on_raise
+    at_end_of_backward(endings.end_next, endings.abort_next)
+
+
 class _Callback:
     def __init__(self, on_end: Callable[[], None], on_raise: Callable[[], None]) -> None:
         self._on_end = on_end
@@ -24,6 +49,7 @@ class _Callback:
         self._dropped = weakref.finalize(self, on_raise)
         self._dropped.atexit = False
 
+    @hidden_from_dynamo
     def __call__(self) -> None:
         outer = current_node()
         if outer is None:

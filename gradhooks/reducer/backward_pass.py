@@ -12,9 +12,10 @@ from enum import Enum, auto
 from gradhooks._torch.ddp import plain_torch
 from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.waits import Fault
-from gradhooks.errors import BackwardError, GradhooksError, MismatchError, contrast, name_ranks
+from gradhooks.errors import BackwardError, GradhooksError, MismatchError
 from gradhooks.reducer.launch_queue import LaunchQueue
 from gradhooks.reducer.module_backward import ModuleBackward
+from gradhooks.reducer.origin import find_stray
 from gradhooks.reducer.replica import Replica, Wrapper
 from gradhooks.reducer.reports import RankReport, merge_reports
 from gradhooks.reducer.review import Review
@@ -74,6 +75,20 @@ class BackwardPass:
         """Backward raises on this rank. The first message stands."""
         self._failure = self._failure or message
 
+    def launch_rest(self) -> None:
+        """Once autograd is done. This waits for no peer."""
+        if self.phase is not Phase.COMPUTING:
+            return
+        try:
+            with plain_torch():
+                for module in filter(None, self._modules.values()):
+                    module.backward_ended()
+                self._queue.launch_rest()
+        except BaseException as error:
+            self._comm.fail(error)
+            raise
+        self.phase = Phase.REPORTING
+
     def finish(self, divide_by_active: bool, sets_gradients: bool = True) -> None:
         """Collective. On return each `.grad` is the mean, or every rank has raised."""
         try:
@@ -92,7 +107,8 @@ class BackwardPass:
         if completed:
             self._conclude(report, measured)
         elif self._failure is None:
-            raise BackwardError(f"backward raised on {name_ranks(report.failed)}: {report.failure[1]}")
+            ranks = self._comm.members.name(*report.failed)
+            raise BackwardError(f"backward raised on {ranks}: {report.failure[1]}")
 
     def _start(self, replica: Replica) -> None:
         self._modules[replica] = None
@@ -101,7 +117,7 @@ class BackwardPass:
                 replica.reducer.readiness.hold_back()
             return
         in_backward = self.phase is Phase.COMPUTING
-        review = Review(replica, self._wrapper(replica), self._role is not Role.TRAINING, self.captured)
+        review = Review(replica, self._role is not Role.TRAINING, self.captured)
         module = self._modules[replica] = ModuleBackward(replica, self._queue, in_backward, review)
         if not in_backward:
             module.backward_ended()
@@ -109,10 +125,7 @@ class BackwardPass:
     def _reduce(self, divide_by_active: bool, sets_gradients: bool) -> None:
         comm = self._comm
         try:
-            for module in filter(None, self._modules.values()):
-                module.backward_ended()
-            self._queue.launch_rest()
-            self.phase = Phase.REPORTING
+            self.launch_rest()
             while not self._is_final(report := self._exchange_reports()):
                 pass
             self.phase, self.report = Phase.FINISHING, report
@@ -161,7 +174,8 @@ class BackwardPass:
         if lost := set(report.on_any).intersection(report.deleted_on_any):
             has_lost = any(self._is_deleted(self._replicas[number]) for number in lost)
             rank = self._comm.control.all_gather_object("a deleted wrapper", has_lost).index(True)
-            raise MismatchError(f"rank {rank} has deleted a DataParallel that its peers are still training")
+            who = self._comm.members.name(rank)
+            raise MismatchError(f"{who} has deleted a DataParallel that its peers are still training")
         if report.on_any != report.on_all:
             for number in report.on_any:
                 self.enter(self._replicas[number])
@@ -169,16 +183,27 @@ class BackwardPass:
         if report.stale or any(report.copies):
             self._agree_on_changes(report)
             return False
+        for number, module in self._in_order():
+            if stray := find_stray(report.module(number).origins):
+                everyone = self._comm.control.all_gather_object("a stray backward", module.origins)
+                who = self._comm.members.name(*(r for r, theirs in enumerate(everyone) if stray[0] in theirs))
+                raise MismatchError(
+                    f"{who} ran a backward that bypassed the wrapper, {stray[1]}, while its peers were "
+                    "training, so this step's gradients are lost. To keep a backward on one rank, run it "
+                    "inside `with model.no_sync():`."
+                )
         return True
 
     def _agree_on_changes(self, report: RankReport) -> None:
         self._comm.wait_all()
         if len(report.copies) > 1:
             mine = sum(replica.number is None for replica in self._modules)
-            copies = self._comm.control.all_gather_object("counting copies", mine)
+            copies = self._comm.members.contrast(
+                self._comm.control.all_gather_object("counting copies", mine)
+            )
             raise MismatchError(
                 f"a copy of a DataParallel must be trained on all ranks or on none, and the number of "
-                f"copies in this backward is {contrast(copies)}. Evaluate a copy under torch.no_grad()."
+                f"copies in this backward is {copies}. Evaluate a copy under torch.no_grad()."
             )
         for replica in sorted(self._modules, key=lambda replica: replica.sort_key):
             if replica.number is not None and replica.number not in report.stale:
@@ -197,7 +222,9 @@ class BackwardPass:
         # Bucket hooks run last, so that one that raises cannot make this rank miss a round.
         replicas = [self._replicas[number] for number, _ in self._in_order()]
         calls = [
-            call for replica in replicas for call in self._wrapper(replica).bucket_hook_calls(replica.reducer)
+            call
+            for replica in replicas
+            for call in self._wrapper(replica).calls_after_backward(replica.reducer)
         ]
         for number, module in self._in_order():
             module.review.conclude(report.module(number), measured)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from gradhooks._torch.autograd import flatten, version
+from gradhooks._torch.autograd import flatten, is_shared, version
 from gradhooks.comm.broadcast import broadcast, chunks, start_broadcast, unpack
 from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.stream import Readback
@@ -67,9 +67,9 @@ class BufferSync:
             return True
         return self._always_ask or self._asks_next
 
-    def broadcast(self, buffers: Sequence[torch.Tensor]) -> None:
-        """Collective."""
-        broadcast(self._comm, buffers)
+    def broadcast(self, buffers: Sequence[torch.Tensor], spare_saved: bool = False) -> None:
+        """Collective. With `spare_saved`, a buffer that a waiting backward may need keeps its own values."""
+        broadcast(self._comm, [b.clone() if spare_saved and is_shared(b) else b for b in buffers])
         self.mark(buffers)
         self._broadcast = True
 

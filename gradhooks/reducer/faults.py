@@ -20,7 +20,7 @@ class EndTheJob:
 
     def on_fault(self, fault: Fault, state: State) -> None:
         self._comm.waits.fail(fault)
-        if fault.kind is UnevenInputsError and self._comm.rank in fault.ranks and state.collective:
+        if fault.kind is UnevenInputsError and self._comm.global_rank in fault.ranks and state.collective:
             _raise_in_thread(self._trainer, fault)
 
     def on_stuck(self, fault: Fault) -> None:

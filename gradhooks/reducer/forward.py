@@ -2,11 +2,13 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
 from gradhooks._torch.autograd import current_node
+from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks._torch.ddp import map_tensors, plain_torch
 from gradhooks.reducer.backward_end import accumulates_below
 from gradhooks.reducer.buffers import signature
@@ -14,11 +16,17 @@ from gradhooks.reducer.capture import check_capturable
 from gradhooks.reducer.fast_paths import OwnHook
 from gradhooks.reducer.replica import Replica
 
+_BYPASSED = (
+    "They were updated {} times with no synchronised backward. Gradients from autograd.grad are not reduced: "
+    "use backward(), or all-reduce them yourself."
+)
 
-def before_forward(replica: Replica, sync_buffers: bool, joining: bool) -> None:
+
+def before_forward(replica: Replica, sync_buffers: bool, synchronised: bool, joining: bool) -> None:
     """Catch up with changes to the model, and take rank 0's buffers."""
     replica.comm.waits.raise_fault()
-    replica.expect_sync(False)
+    follows_a_forward, replica.sync_pending = replica.sync_pending, False
+    replica.reclaim()
     with plain_torch():
         replica.refresh()
         buffers = replica.synced_buffers() if sync_buffers else []
@@ -33,9 +41,11 @@ def before_forward(replica: Replica, sync_buffers: bool, joining: bool) -> None:
             replica.log.timeline.forward_began()
         # Inside `join`, some ranks run no forward.
         if not joining and ((buffers and replica.buffer_sync.must_ask(buffers)) or replica.stale):
-            _offer(replica, buffers)
+            _offer(replica, buffers, follows_a_forward)
         if buffers:
             replica.buffer_sync.take_copy(buffers)
+        if not joining and not replica.stale:
+            _watch_weights(replica, synchronised)
 
 
 def before_evaluation(replica: Replica) -> None:
@@ -62,19 +72,20 @@ def after_forward(replica: Replica, output: Any, training: bool) -> Any:
 
 
 def forward_ended(replica: Replica, synchronised: bool) -> None:
-    replica.expect_sync(synchronised)
+    replica.sync_pending = synchronised
     if replica.number is not None and not replica.comm.is_capturing():
         replica.log.timeline.forward_ended()
 
 
-def _offer(replica: Replica, buffers: list[torch.Tensor]) -> None:
+def _offer(replica: Replica, buffers: list[torch.Tensor], follows_a_forward: bool) -> None:
     """Agree and broadcast, if the peers are at the same point."""
 
     def together() -> None:
         if replica.stale:
             replica.agree()
         with plain_torch():
-            replica.buffer_sync.broadcast(buffers)
+            # An offer may be taken up after this forward, too.
+            replica.buffer_sync.broadcast(buffers, spare_saved=follows_a_forward or replica.sync_pending)
 
     terms = [replica.number, replica.stale, signature(buffers)]
     if replica.stale:
@@ -84,6 +95,20 @@ def _offer(replica: Replica, buffers: list[torch.Tensor]) -> None:
             replica.comm.control.offer(terms, together)
 
 
+def _watch_weights(replica: Replica, synchronised: bool) -> None:
+    drift, reducer, every = replica.drift, replica.reducer, replica.checks_weights_every()
+    if not every or not drift.was_updated(reducer.parameters):
+        return
+    if drift.wants_to_look:
+        drift.look(reducer.weights, replica.log.timeline.clock)
+    drift.lone_updates += synchronised
+    if drift.lone_updates > every:
+        drift.lone_updates = 0
+        check = partial(drift.check_now, reducer.weights, replica.steps, _BYPASSED.format(every))
+        replica.comm.control.offer([replica.number, "checking weights"], check)
+
+
+@hidden_from_dynamo
 def _output_reached(reference: "weakref.ref[Replica]", grads: object) -> None:
     replica, node = reference(), current_node()
     if replica is not None and node is not None and accumulates_below(node):
@@ -91,10 +116,13 @@ def _output_reached(reference: "weakref.ref[Replica]", grads: object) -> None:
 
 
 def _anchored(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values, with a history. This forward used no parameter, but a backward will be run on it."""
+    """The same values, with a history: this forward used no parameter, but a backward may be run on it.
+
+    A sum saves no tensor, so any number of later backwards may pass through it.
+    """
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.layout != torch.strided:
         return tensor
-    return tensor * torch.ones((), dtype=tensor.dtype, device=tensor.device, requires_grad=True)
+    return tensor + torch.full((), -0.0, dtype=tensor.dtype, device=tensor.device, requires_grad=True)
 
 
 def _tensors_in(value: Any, depth: int = 6) -> Iterator[torch.Tensor]:

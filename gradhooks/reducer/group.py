@@ -5,11 +5,12 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import Protocol
 
+import torch
 import torch.distributed as dist
 
 from gradhooks import telemetry
@@ -20,7 +21,7 @@ from gradhooks.comm.communicator import Communicator
 from gradhooks.config.schema import WatchdogConfig
 from gradhooks.errors import GradhooksError, UnsupportedError
 from gradhooks.health.watchdog import Watchdog
-from gradhooks.reducer.backward_end import at_end_of_backward
+from gradhooks.reducer.backward_end import at_end_of_backward, end_in_order
 from gradhooks.reducer.backward_pass import BackwardPass, Role
 from gradhooks.reducer.capture import check_capturable
 from gradhooks.reducer.faults import EndTheJob
@@ -63,12 +64,13 @@ class GroupReducer:
             on_destroy(group, reducer.close)
             # A child that multiprocessing forked skips atexit, and runs these.
             multiprocessing.util.Finalize(reducer, _close, [weakref.ref(reducer)], exitpriority=1)
+            reducer._watchdog.connect()
             reducer.comm.connect()
         return _reducers[group]
 
     def __init__(self, group: dist.ProcessGroup, config: WatchdogConfig) -> None:
         self.comm = Communicator(group)
-        self.closed = False
+        self.closed, self._name = False, group.group_name
         self._pid = os.getpid()
         self._steps = 0
         self._join_hooks: list[weakref.ref[JoinState]] = []
@@ -119,6 +121,9 @@ class GroupReducer:
     def close_join(self, hook: JoinState) -> None:
         self._join_hooks = [each for each in self._join_hooks if each() not in (None, hook)]
 
+    def parameters(self) -> list[torch.Tensor]:
+        return [p for replica in self._replicas.values() for p in replica.reducer.parameters]
+
     def stand_in(self) -> None:
         """On a rank that has joined: take part in the peers' backward, with no gradients."""
         self._finish(self._new_pass(Role.JOINED, captured=False))
@@ -158,8 +163,17 @@ class GroupReducer:
             join.announce_step()
         span, streams = trace("gradhooks.backward"), [stream.callers_stream() for stream in self.comm.streams]
         span.__enter__()
-        at_end_of_backward(partial(self._end, current, span), partial(self._abort, current, span, streams))
+        end, abort = partial(self._end, current, span), partial(self._abort, current, span, streams)
+        at_end_of_backward(
+            partial(self._take_turns, current, end, abort) if len(_reducers) > 1 else end, abort
+        )
         return current
+
+    def _take_turns(self, current: BackwardPass, end: Callable[[], None], abort: Callable[[], None]) -> None:
+        """Ranks may reach the wrappers of several groups in different orders, and must meet in the same."""
+        end_in_order(self._name, end, abort)
+        with self._lock:
+            current.launch_rest()
 
     @never_compiled
     def _end(self, current: BackwardPass, span: trace, sets_gradients: bool = True) -> None:

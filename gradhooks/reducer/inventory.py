@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from gradhooks._torch.autograd import module_tables
-from gradhooks._torch.ddp import ignored_names
+from gradhooks._torch.autograd import identity, module_tables
+from gradhooks._torch.ddp import ignored_names, is_ignored
 from gradhooks.buckets.layout import gradient_form
 from gradhooks.errors import UnsupportedError
 from gradhooks.reducer.fast_paths import is_large_table
@@ -19,15 +19,19 @@ def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
+def own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """All but those in DDP's `_ddp_params_and_buffers_to_ignore`."""
+    ignored = ignored_names(module)
+    return {plain_name(name): p for name, p in module.named_parameters() if not is_ignored(name, ignored)}
+
+
 class Inventory:
-    """A snapshot of a module's parameters. DDP's `_ddp_params_and_buffers_to_ignore` are left out."""
+    """A snapshot of a module's own parameters."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._ignored = ignored_names(module)
-        named = {plain_name(name): p for name, p in module.named_parameters() if name not in self._ignored}
-        for name, parameter in named.items():
+        self.module, self._ignored, self.parameters = module, ignored_names(module), own_parameters(module)
+        for name, parameter in self.parameters.items():
             _check(name, parameter)
-        self.parameters: dict[str, torch.Tensor] = dict(named)
         self.layouts = self._layouts()
         modules = dict(module.named_modules())
         self.sparse = {id(m.weight) for m in modules.values() if _is_sparse_table(m)}
@@ -39,6 +43,7 @@ class Inventory:
         ]
         self._members = list(self._walk())
         self._addresses = self._addresses_now()
+        self._identities = list(map(identity, self.parameters.values()))
 
     def is_current(self) -> bool:
         """Whether the module has the same parameters, in the same forms. Freezing one is no change."""
@@ -48,7 +53,10 @@ class Inventory:
         # Casting, moving or reshaping a parameter gives it new memory. So do some optimizers, hence the rest.
         if addresses == self._addresses and all(addresses):
             return True
-        if self._layouts() != self.layouts:
+        if (
+            self._layouts() != self.layouts
+            or list(map(identity, self.parameters.values())) != self._identities
+        ):
             return False
         self._addresses = addresses
         return True
@@ -58,7 +66,7 @@ class Inventory:
         return (name for name, parameter in self.parameters.items() if parameter.requires_grad)
 
     def has_same_parameters(self, other: "Inventory") -> bool:
-        return self.layouts == other.layouts and all(
+        return (self.layouts, self._identities) == (other.layouts, other._identities) and all(
             p is other.parameters[n] for n, p in self.parameters.items()
         )
 
@@ -67,7 +75,12 @@ class Inventory:
         found = (
             (prefix + key, value) for prefix, table in self._buffers if table for key, value in table.items()
         )
-        return {name: value for name, value in found if value is not None and name not in self._ignored}
+        buffers = {name: value for name, value in found if value is not None}
+        return (
+            {n: v for n, v in buffers.items() if not is_ignored(n, self._ignored)}
+            if self._ignored
+            else buffers
+        )
 
     def describe(self, earlier: "Inventory | None") -> list[list[str]]:
         """Each parameter's name and form, in words that differ just when ranks could not train together."""

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from gradhooks.buckets.packing import Packer
+from gradhooks.buckets.placed import PlacedGradients
 from gradhooks.planning.planner import Stage
 from gradhooks.reducer import unbucketed
 from gradhooks.reducer.buffers import signature
 from gradhooks.reducer.launch_queue import LaunchQueue
+from gradhooks.reducer.origin import origin_of
 from gradhooks.reducer.replica import Replica
 from gradhooks.reducer.reports import ModuleReport, from_bits, to_bits
 from gradhooks.reducer.review import Review
@@ -26,9 +28,11 @@ class ModuleBackward:
         reducer = self._reducer = replica.reducer
         self._unused: set[int] = set()  # the slots that no rank had a gradient for
         review.backward_began()
+        self.origins = [origin_of(replica, review.optimizer_steps > 0)] if in_backward else []
         for channel in reducer.channels.values():
             channel.stream.note_producer()  # claiming may write the buffer
         reducer.buffer.claim(reducer.layout)
+        self._placed = PlacedGradients(reducer.parameters, reducer.buffer.views)
         self._packer = Packer(
             reducer.buffer, reducer.parameters, reducer.bucket_reducer.scales, reducer.channels
         )
@@ -60,6 +64,7 @@ class ModuleBackward:
             rows=reducer.fast_paths.row_counts(),
             missed=reducer.fast_paths.missed(),
             buffers=[signature(self._buffers)],
+            origins=self.origins,
             **self.review.findings(),
         )
 
@@ -92,6 +97,7 @@ class ModuleBackward:
         for parameter in parameters if factor != 1 else ():
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
+        self._placed.fill(replaced=self._packer.histories)
         for number, local in self._packer.histories.items():
             with torch.enable_grad():
                 parameters[number].grad = _MeanWithHistory.apply(local, parameters[number].grad)
@@ -103,6 +109,7 @@ class ModuleBackward:
         self.review.close(completed, measured, transfers, self._unbucketed.nbytes)
         reducer.readiness.stop(learn=completed and measured)
         reducer.fast_paths.stop()
+        self._placed.put_back()
 
     def _arrival_clock(self) -> Callable[[], Any] | None:
         if self.review.profiled:

@@ -1,10 +1,12 @@
 """All that reduces one module's gradients, as the ranks last agreed on it. It lasts from pass to pass."""
 
 from collections.abc import Collection
+from itertools import compress, count, repeat
+from operator import ne
 
 import torch
 
-from gradhooks._torch.autograd import post_accumulate_hooks
+from gradhooks._torch.autograd import in_backward, post_accumulate_hooks
 from gradhooks.buckets.buffer import GradientBuffer
 from gradhooks.buckets.layout import Bucket, Form, Layout, gradient_forms
 from gradhooks.codecs import Codec
@@ -12,7 +14,7 @@ from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.stream import Channel
 from gradhooks.config import Config
 from gradhooks.hooks.comm_hooks import CommHook
-from gradhooks.hooks.reduce_hooks import WrapperHook, run_last
+from gradhooks.hooks.reduce_hooks import WrapperHook, find_wrapper_hook, run_last
 from gradhooks.plan import Plan
 from gradhooks.planning.planner import Planner
 from gradhooks.reducer.accumulators import Accumulators
@@ -51,7 +53,6 @@ class ModuleReducer:
         self.fast_paths = FastPaths(comm, config, names, self.parameters, tables, self.readiness)
         self._hooks: list[WrapperHook] = []
         self._hook_tables: list[dict[int, object]] = []
-        self._hook_count = 0
         self._replayed: list[torch.UntypedStorage] = earlier._replayed if earlier else []
         same = earlier if earlier is not None and self._has_same_gradients(earlier) else None
         self.planner = Planner(
@@ -76,7 +77,6 @@ class ModuleReducer:
             ):
                 self._hooks.append(WrapperHook(hook, self.names[number], self.parameters[number], owner))
         self._hook_tables = list(map(post_accumulate_hooks, self.parameters))
-        self._hook_count = sum(map(len, self._hook_tables))
         self.adopt(self.planner.plan, reorder=False)
         self.buffer, self._kept = (
             self._kept or GradientBuffer(self.layout, self.parameters, self.channels),
@@ -101,12 +101,16 @@ class ModuleReducer:
         self.planner.freeze()
         self._replayed += self.buffer.memory()
 
-    def keep_hooks_last(self) -> None:
-        """Ours take `.grad` away, and any that the user has added since expect to see it."""
-        if sum(map(len, self._hook_tables)) != self._hook_count:
-            for parameter in self.parameters:
-                run_last(parameter)
-            self._hook_count = sum(map(len, self._hook_tables))
+    def check_hooks(self) -> bool:
+        """False if ours are gone. They take `.grad` away, so they go behind any that the user has added."""
+        if sum(map(len, self._hook_tables)) == len(self._hook_tables):
+            return True
+        for number in compress(count(), map(ne, map(len, self._hook_tables), repeat(1))):
+            if find_wrapper_hook(self.parameters[number]) is None:
+                return False
+            if run_last(self.parameters[number]) and in_backward():
+                self.readiness.hold_back_once(number)  # autograd may be going through the old order
+        return True
 
     def release(self) -> None:
         """Remove the hooks, and let go of the parameters and the memory. The buckets' sizes stay."""

@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 
 from gradhooks._torch.autograd import accumulator, post_accumulate_hooks, will_accumulate
+from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks.buckets.layout import Batch, Bucket
 from gradhooks.comm.stream import CommStream, Stamp
 from gradhooks.hooks.reduce_hooks import Owner
@@ -35,6 +36,7 @@ class Readiness:
         self._unused: list[int] | None = None  # in the last pass; None before the first
         self._varied = 0
         self._unpredictable: set[int] = set()  # they have come after the engine said that they would not
+        self._held: list[int] = []  # back, in the coming pass
         self.use([])
 
     def reduce_hooks(self, numbers: Iterable[int], stream: CommStream) -> Iterator[Callable[..., None]]:
@@ -60,7 +62,7 @@ class Readiness:
                         self._in_bucket[self._batches[batch].bucket] -= 1
                         self._on_batch(self._batches[batch], number)
 
-            yield hook
+            yield hidden_from_dynamo(hook)
 
     def use(self, queue: Sequence[Bucket]) -> None:
         """Between passes. A gradient outside these buckets is never ready."""
@@ -79,8 +81,9 @@ class Readiness:
         """`on_batch(batch, last)` is called as each batch completes, with the gradient that came last."""
         self._on_batch, self._clock, self.arrivals = on_batch, clock, {}
         self._expected = self._parts.copy()
-        for number in self._outside:
+        for number in (*self._outside, *self._held):
             self._expected[number] = _NEVER
+        self._held = []
         self._in_batch, self._in_bucket = self._batch_sizes.copy(), self._bucket_sizes.copy()
         self._early: set[int] = set()
         self._written_off: list[int] = []
@@ -93,6 +96,10 @@ class Readiness:
             self._write_off(range(len(self._parts)) if self._varied else self._unused)
         self._waiting = self._expected.copy()
         self._counting = True
+
+    def hold_back_once(self, number: int) -> None:
+        """In the next pass to start, this gradient waits for the end of backward."""
+        self._held.append(number)
 
     def hold_back(self) -> None:
         """In place of `start`, for a pass in which no batch is to complete."""

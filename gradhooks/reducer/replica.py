@@ -19,6 +19,7 @@ from gradhooks.config.schema import WatchdogConfig
 from gradhooks.errors import UnsupportedError
 from gradhooks.health.drift import DriftCheck
 from gradhooks.hooks.comm_hooks import CommHook
+from gradhooks.hooks.reduce_hooks import find_wrapper_hook
 from gradhooks.reducer.agreement import agree
 from gradhooks.reducer.bucket_reducer import CODEC_AND_HOOK
 from gradhooks.reducer.buffers import BufferSync
@@ -39,10 +40,11 @@ class Wrapper(Protocol):
     init_sync_buffers: bool
     forward_sync_buffers: bool
     require_backward_grad_sync: bool
+    has_buffer_hook: bool
 
     def step_recorded(self, record: StepRecord) -> None: ...
 
-    def bucket_hook_calls(self, reducer: ModuleReducer) -> list[Callable[[], object]]: ...
+    def calls_after_backward(self, reducer: ModuleReducer) -> list[Callable[[], object]]: ...
 
 
 class Group(Protocol):
@@ -70,17 +72,18 @@ class Replica:
         self.log: RunLog
         self.steps = 0
         self.stale = True  # the module has changed, and its buckets wait for the ranks to agree on new ones
-        self.deleted = False
+        self.deleted = self.is_trained = False
         self.inventory: Inventory | None = None
         self.comm_hook: CommHook | None = None
-        self.buffer_sync, self.drift = BufferSync(self.comm), DriftCheck()
-        self._sync_pending = False  # the latest forward was outside no_sync, and its backward has not come
+        self.buffer_sync, self.drift = BufferSync(self.comm), DriftCheck(self.comm)
+        # The latest forward was outside no_sync, so the next backward is synchronised even inside.
+        self.sync_pending = False
         self._fresh = False  # the module has been examined since the last pass
         self._must_agree = True
         self._frozen_for = 0
         self._agreed: Inventory | None = None
         self._codec: codecs.Codec | None = None
-        self._released: set[int] = set()  # parameters that a newer wrapper has taken over
+        self._released: dict[int, torch.Tensor] = {}  # parameters that another wrapper has taken over, by id
         self._unplanned: list[torch.Tensor] = []  # frozen, with no hook
         weakref.finalize(wrapper, self.detach)
 
@@ -96,8 +99,17 @@ class Replica:
     def synced_buffers(self) -> list[torch.Tensor]:
         """Those that each forward takes from rank 0."""
         wrapper = self._wrapper()
-        wanted = self.comm.world > 1 and wrapper is not None and wrapper.forward_sync_buffers
-        return list(self.inventory.buffers().values()) if wanted and self.inventory else []
+        if wrapper is None or self.inventory is None or self.comm.world == 1:
+            return []
+        wanted = wrapper.forward_sync_buffers and not wrapper.has_buffer_hook
+        return list(self.inventory.buffers().values()) if wanted else []
+
+    def checks_weights_every(self) -> int:
+        """0 for never. A communication hook such as local SGD lets the weights differ."""
+        wrapper = self._wrapper()
+        if wrapper is None or self.comm.world == 1 or self.comm_hook is not None:
+            return 0
+        return wrapper.config.watchdog.check_weights_every
 
     # What the hooks call.
 
@@ -106,7 +118,7 @@ class Replica:
         if (
             wrapper is None
             or self._group.closed
-            or not (wrapper.require_backward_grad_sync or self._sync_pending)
+            or not (wrapper.require_backward_grad_sync or self.sync_pending)
         ):
             return False
         self._enter()
@@ -124,26 +136,31 @@ class Replica:
         self.drift.optimizer_stepped(optimizer)
 
     def release(self, parameter: torch.Tensor) -> None:
-        self._released.add(id(parameter))
+        self._released[id(parameter)] = parameter
         self.require_agreement()
 
     # From step to step.
 
-    def expect_sync(self, pending: bool) -> None:
-        """Whether the next backward is to be synchronised, even if it runs inside `no_sync`."""
-        self._sync_pending = pending
+    def reclaim(self) -> None:
+        """At a training forward: take parameters back from a wrapper that is gone, or was never trained."""
+        self.is_trained = True
+        for key, parameter in list(self._released.items()):
+            if (hook := find_wrapper_hook(parameter)) is None or not hook.owner.is_trained:
+                del self._released[key]
+                self.require_agreement()
 
     def end_pass(self, counts: bool) -> None:
         self.steps += counts
-        self._sync_pending = self._fresh = False
+        self.sync_pending = self._fresh = False
 
     def refresh(self) -> None:
         """Local and cheap: notice what the user has frozen, unfrozen, cast or replaced."""
         wrapper = self._wrapper()
         assert wrapper is not None
-        if self.number is not None:
-            self.reducer.keep_hooks_last()
-        if self.inventory is None or self.stale or self._has_thawed() or not self.inventory.is_current():
+        if self.number is not None and not self.reducer.check_hooks():
+            self.require_agreement()
+        known = self.inventory if self.inventory and self.inventory.module is wrapper.module else None
+        if known is None or self.stale or self._has_thawed() or not known.is_current():
             inventory = Inventory(wrapper.module)
             if not all(parameter.is_leaf for parameter in inventory.parameters.values()):
                 return  # torch.func.functional_call has lent it other tensors for one forward
@@ -154,8 +171,12 @@ class Replica:
         self._fresh = True
 
     def refresh_for_backward(self) -> None:
-        """For a module that was called directly, or that unfroze a part in its forward."""
-        if not self._fresh or self._has_thawed():
+        """For a module that was called directly, or that unfroze a part in its forward, or has got hooks since."""
+        if (
+            not self._fresh
+            or self._has_thawed()
+            or (self.number is not None and not self.reducer.check_hooks())
+        ):
             self.refresh()
 
     def _has_thawed(self) -> bool:
@@ -184,7 +205,7 @@ class Replica:
             self.flush_log()
             self.reducer.release()
             del self.log
-        self.deleted, self._unplanned = True, []
+        self.deleted, self._unplanned, self._released = True, [], {}
         self.inventory = self._agreed = None
         self.buffer_sync.mark([])
 

@@ -85,6 +85,7 @@ class ModuleReport(NamedTuple):
     optimizer_steps: Annotated[list[int], _union]
     weights: Annotated[list[int], _union]
     load: Annotated[list[float] | None, merge_loads]
+    origins: Annotated[list[int], _union]
 
 
 class RankReport(NamedTuple):

@@ -7,10 +7,10 @@ from typing import TypedDict
 
 import torch
 
-from gradhooks.errors import MismatchError, contrast
+from gradhooks.errors import MismatchError
 from gradhooks.health import drift
 from gradhooks.planning.planner import Load
-from gradhooks.reducer.replica import Replica, Wrapper
+from gradhooks.reducer.replica import Replica
 from gradhooks.reducer.reports import ModuleReport
 from gradhooks.reducer.timeline import Details, Transfer
 
@@ -26,7 +26,7 @@ class Findings(TypedDict):
 
 
 class Review:
-    def __init__(self, replica: Replica, wrapper: Wrapper, joining: bool, captured: bool) -> None:
+    def __init__(self, replica: Replica, joining: bool, captured: bool) -> None:
         self._replica, self._reducer, self._timeline = replica, replica.reducer, replica.log.timeline
         self._joining, self.captured = joining, captured
         planner, self._step = self._reducer.planner, replica.steps
@@ -34,10 +34,9 @@ class Review:
         self.detailed = (planner.needs_sample or replica.log.wants_details(replica.steps)) and not captured
         self._details: Details | None = None
         self._frozen: list[str] = []  # planned, but needing no gradient just now
-        self._optimizer_steps = replica.drift.take_optimizer_steps()
-        # A joined rank's weights lag by design, and so may those under a hook such as local SGD.
-        exempt = joining or captured or replica.comm.world == 1 or replica.comm_hook is not None
-        self._check_every = 0 if exempt else wrapper.config.watchdog.check_weights_every
+        self.optimizer_steps = replica.drift.restart_count(self._reducer.parameters)
+        # A joined rank's weights lag by design.
+        self._check_every = 0 if joining or captured else replica.checks_weights_every()
 
     def backward_began(self) -> None:
         if not self.captured:
@@ -46,8 +45,11 @@ class Review:
     def backward_ended(self, packing_seconds: float) -> None:
         if not self.captured:
             self._timeline.backward_ended(packing_seconds)
+        check = self._replica.drift
+        if self._check_every and check.wants_to_look:  # no forward has seen an update since the request
+            check.look(self._reducer.weights, self._timeline.clock)
         if self._check_every and (self._step + 1) % self._check_every == 0:
-            self._replica.drift.start(self._reducer.weights, self._timeline.clock, self._step)
+            check.request(self._step)
 
     def findings(self) -> Findings:
         replica, reducer, load = self._replica, self._reducer, self._reducer.planner.load_for_review()
@@ -58,7 +60,7 @@ class Review:
         return {
             "frozen": [zlib.crc32(repr(self._frozen).encode())],
             "buffers_edited": [] if self._joining or self.captured else [replica.buffer_sync.edit()],
-            "optimizer_steps": [self._optimizer_steps if self._check_every else 0],
+            "optimizer_steps": [self.optimizer_steps if self._check_every else 0],
             "weights": [replica.drift.digest() if self._check_every else drift.NOT_READY],
             "load": load and list(load),
         }
@@ -86,12 +88,35 @@ class Review:
         replica.log.catch_up(at_once=self.detailed or reducer.planner.awaits_samples)
         replica.buffer_sync.review(report.buffers_edited)
         if len(report.frozen) > 1:
-            _name_frozen(control.all_gather_object("comparing frozen parameters", self._frozen))
-        replica.drift.review_digests(control, report.weights, reducer.names)
+            self._compare_frozen()
+        if drift.NOT_READY not in report.weights:
+            replica.drift.review_digests(report.weights, reducer.weights)
         if len(report.optimizer_steps) > 1:
-            drift.review_optimizer_steps(control, self._optimizer_steps, reducer.weights, self._step)
+            self._review_optimizer_steps()
         if measured and not replica.drop_long_frozen(bool(self._frozen)):
             self._plan(report)
+
+    def _compare_frozen(self) -> None:
+        """A parameter that was frozen after the forward may have called its hook on some ranks only."""
+        control = self._replica.comm.control
+        self._frozen = [name for name, weight in self._reducer.weights.items() if not weight.requires_grad]
+        frozen = control.all_gather_object("comparing frozen parameters", self._frozen)
+        if disputed := set().union(*frozen) - set(frozen[0]).intersection(*frozen):
+            name = min(disputed)
+            states = control.members.contrast(
+                ["frozen" if name in names else "trainable" for names in frozen]
+            )
+            raise MismatchError(f"ranks have different models: the parameter {name!r} is {states}")
+
+    def _review_optimizer_steps(self) -> None:
+        control = self._replica.comm.control
+        counts = control.all_gather_object("checking weights", self.optimizer_steps)
+        cause = (
+            f"Before this step the optimizer had stepped "
+            f"{control.members.contrast([f'{count} times' for count in counts])}. A rank skipped a step, or "
+            "stepped on a loss that never touched the model. Take each step on all ranks or on none."
+        )
+        self._replica.drift.check_now(self._reducer.weights, self._step, cause)
 
     def _add_profile(self, details: Details) -> None:
         reducer = self._reducer
@@ -123,9 +148,3 @@ class Review:
         if change is not None:
             reducer.adopt(change.plan, change.reorders)
             log.plan(change.plan, change.reason, self._step + 1)
-
-
-def _name_frozen(frozen: Sequence[list[str]]) -> None:
-    name = next(name for names in frozen for name in names if not all(name in others for others in frozen))
-    states = ["frozen" if name in names else "trainable" for names in frozen]
-    raise MismatchError(f"ranks have different models: the parameter {name!r} is {contrast(states)}")

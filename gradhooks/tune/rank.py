@@ -28,7 +28,7 @@ class Tuner:
     """Tunes one wrapper. A step runs from one forward to the first forward after the next reduction."""
 
     def __init__(self, model: DataParallel, tried: Sequence[str], steps: int) -> None:
-        self.model, self.base = model, model.config
+        self.model, self.base = model, model.gradhooks_config
         self.configs = choices.distinct(self.base, tried)
         self.schedule = choices.schedule(self.configs, steps)
         self.times: dict[str, list[float]] = {choice: [] for choice in self.configs}

@@ -66,14 +66,14 @@ def mean_gradients(net, world, loop):
     return means
 
 
-def assert_gradients(net, expected, **tolerance):
+def assert_gradients(net, expected, narrow=None, **tolerance):
+    """`narrow` is another tolerance, for 16-bit gradients."""
     for (name, parameter), mean in zip(net.named_parameters(), expected, strict=True):
         assert (parameter.grad is None) == (mean is None), name
         if mean is not None:
             actual = parameter.grad.detach().to_dense()
-            torch.testing.assert_close(
-                actual, mean, msg=lambda text, name=name: f"{name}: {text}", **tolerance
-            )
+            within = narrow if narrow and mean.element_size() == 2 else tolerance
+            torch.testing.assert_close(actual, mean, msg=lambda text, name=name: f"{name}: {text}", **within)
 
 
 def descend(net, rate=0.05):

@@ -21,6 +21,7 @@ from gradhooks.comm import bootstrap
 from gradhooks.comm.control import ControlPlane
 from gradhooks.comm.exchange import Traffic
 from gradhooks.comm.waits import Waits
+from gradhooks.errors import Members
 from gradhooks.health.heartbeat import Heartbeat
 from gradhooks.reducer.reports import ModuleReport, RankReport, from_bits, merge_reports, to_bits
 from tests.core.oracle import SMALL_BUCKETS, batch, mlp
@@ -34,7 +35,10 @@ def on_planes(world, action):
 
     def one(rank):
         waits, traffic = Waits(), Traffic()
-        plane = ControlPlane(bootstrap.connect(store, rank, world, waits), rank, world, waits, traffic, int)
+        members = Members(range(world))
+        plane = ControlPlane(
+            bootstrap.connect(store, rank, members, waits), rank, members, waits, traffic, int
+        )
         result = action(plane, rank)
         everyone.wait(30)
         plane.close()
@@ -77,6 +81,7 @@ def report_of(rank, absent):
         [rank % 2],
         [-1],
         None,
+        [1],
     )
     failed = [rank] if rank % 3 == 2 else []
     failure = [*failed, f"on {rank}"] if failed else []

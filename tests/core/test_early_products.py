@@ -92,7 +92,7 @@ USES = {
     "matmul": (lambda layer, x: x @ layer.weight, True),
     "twice": (lambda layer, x: layer(layer(x).tanh()), True),
     "also elsewhere": (lambda layer, x: layer(x) + layer.weight[0] * layer.weight.mean(), True),
-    "no rows": (lambda layer, x: layer(x[:0]).sum() + x, True),
+    "no rows": (lambda layer, x: layer(x[:0]).sum() + x, False),
     "reentrant checkpoint": (lambda layer, x: layer(checkpoint(layer, x, use_reentrant=True)), True),
     "scaled": (lambda layer, x: torch.addmm(layer.bias, x, layer.weight, alpha=2), False),
     "on the left": (lambda layer, x: layer.weight @ x.t(), False),
@@ -209,7 +209,7 @@ def _observers(rank, world):
     loss.backward()
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
-    assert products.dispatch_is_plain()
+    assert not torch._C._len_torch_dispatch_stack()
 
 
 def test_what_watches_autograd_sees_what_it_always_does(run):
@@ -308,11 +308,12 @@ def test_a_products_node_can_be_read_and_made_to_skip_the_weight():
         edge, (source, weight) = products.weight_edge(node), products.operands(node)
         assert (edge.position, edge.leaf is layer.weight, source is x) == (position, True, True)
         assert autograd.node_hooks(node) == []
-        skip = products.SkipWeightGradient(weight)
+        grad = torch.ones(2, 4)
+        skip = products.SkipWeightGradient(grad, source, weight)
         node.register_prehook(lambda _, skip=skip: skip.start())
         node.register_hook(lambda *_, skip=skip: skip.stop())
         assert len(autograd.node_hooks(node)) == 2
-        for_x, for_weight = torch.autograd.grad(out.sum(), (x, layer.weight))
+        for_x, for_weight = torch.autograd.grad(out, (x, layer.weight), grad)
         torch.testing.assert_close(for_x, layer.weight.detach().sum(0).expand(2, 3))
         assert not for_weight.any()
 
@@ -320,8 +321,8 @@ def test_a_products_node_can_be_read_and_made_to_skip_the_weight():
 def test_a_node_that_raises_leaves_no_mode_behind():
     layer = nn.Linear(3, 4)
     out = layer(torch.ones(2, 3, requires_grad=True))
-    out.grad_fn.register_prehook(lambda _: products.SkipWeightGradient(layer.weight).start())
-    out.grad_fn.register_hook(lambda *_: products.dispatch_is_plain() or 1 / 0)
+    out.grad_fn.register_prehook(lambda _: products.SkipWeightGradient(out, out, layer.weight).start())
+    out.grad_fn.register_hook(lambda *_: not torch._C._len_torch_dispatch_stack() or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         out.sum().backward()
-    assert products.dispatch_is_plain()
+    assert not torch._C._len_torch_dispatch_stack()

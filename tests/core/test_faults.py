@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -160,7 +161,7 @@ def _step_alone(rank, world, device, at):
             optimizer.step()
 
 
-@pytest.mark.parametrize("at", [0, 2])
+@pytest.mark.parametrize("at", [1, 2])
 def test_a_step_on_a_loss_that_never_touched_the_model(run_on, at):
     run_on(2, _step_alone, at)
 
@@ -210,10 +211,47 @@ def test_a_rank_that_runs_out_of_batches_and_exits(doomed, short):
 
 
 def test_a_rank_that_runs_out_of_batches_and_waits_in_a_barrier(doomed, device):
-    for outcome in doomed(2, _run_out, 1, "barrier", ignore=[1] if device == "cuda" else []):
-        if outcome.error or device == "cpu":
-            assert "UnevenInputsError: rank 1 waits in torch.distributed.barrier at" in outcome.error
-            assert "test_faults.py" in outcome.error and "model.join()" in outcome.error
+    outcomes = doomed(2, _run_out, 1, "barrier", ignore=[1] if device == "cuda" else [])
+    for outcome in outcomes if device == "cpu" else outcomes[:1]:
+        said = f"{outcome.error} {outcome.output}"  # a host that is blocked in CUDA prints it, and exits
+        assert outcome.error and "UnevenInputsError: rank 1 waits in torch.distributed.barrier at" in said
+        assert "test_faults.py" in said and "model.join()" in said
+
+
+def _slow_message(rank, world):
+    model, message = gradhooks.DataParallel(mlp()), torch.zeros(1)
+    train(model, rank, "cpu", 1)
+    if rank == 2:
+        time.sleep(3.5)
+        dist.send(message + 7, 1)
+    elif rank == 1:
+        dist.recv(message, 2)
+    assert_next_step_is_right(model, rank, world, "cpu")
+    return message.item()
+
+
+def test_a_rank_that_waits_for_a_slow_peers_message_ends_no_job(run):
+    assert run(3, _slow_message) == [0, 7, 0]
+
+
+def _in_a_subgroup(rank, world, device):
+    group = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
+    if rank < 2:
+        time.sleep(600)
+    with pytest.raises(gradhooks.MismatchError, match=r"on rank 2, but .* on rank 3"):
+        gradhooks.DataParallel(nn.Linear(8, rank).to(device), process_group=group)
+    model = gradhooks.DataParallel(mlp().to(device), process_group=group)
+    model.module[0].bias.data += rank
+    with pytest.raises(gradhooks.DriftError, match="on rank 3 is not what it is on rank 2"):
+        model.check_weights()
+    if rank == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+    train(model, rank, device, 1)
+
+
+def test_errors_in_a_subgroup_name_global_ranks(doomed):
+    outcome = doomed(4, _in_a_subgroup, ignore=[0, 1])[2]
+    assert "RankLostError: rank 3 was killed" in f"{outcome.error} {outcome.output}"
 
 
 def _signal_in_backward(rank, world, device, victim, number, config):
@@ -240,19 +278,26 @@ def test_a_killed_rank_on_another_host_is_named():
     assert all("RankLostError: rank 1 was killed" in outcomes[rank].error for rank in (0, 2))
 
 
-def _crash(rank, world, device):
-    model = gradhooks.DataParallel(mlp().to(device))
-    train(model, rank, device, 2)
-    if rank == 1:
-        sys.last_value = ValueError("bad batch")  # as the interpreter does for an uncaught exception
-        return
-    train(model, rank, device, 2)
+CRASH = """
+import sys, torch, torch.distributed as dist, gradhooks
+rank, store = int(sys.argv[1]), dist.FileStore(sys.argv[2], 2)
+dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+model = gradhooks.DataParallel(torch.nn.Linear(2, 1))
+for step in range(4):
+    if (rank, step) == (1, 2):
+        raise ValueError("bad batch")
+    model(torch.ones(2)).backward()
+"""
 
 
-def test_a_rank_that_crashes_is_quoted(doomed):
-    assert (
-        "RankLostError: rank 1 failed after step 1 with ValueError: bad batch" in doomed(2, _crash)[0].error
-    )
+def test_a_rank_that_crashes_is_quoted(tmp_path):
+    def start(rank):
+        command = [sys.executable, "-c", CRASH, str(rank), tmp_path / "store"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=90)
+
+    with ThreadPoolExecutor(2) as pool:
+        peer, _ = pool.map(start, range(2))
+    assert "RankLostError: rank 1 failed after step 1 with ValueError: bad batch" in peer.stderr
 
 
 @pytest.mark.parametrize(("victim", "number"), [(1, signal.SIGSTOP), (0, signal.SIGSTOP), (1, None)])
@@ -302,6 +347,19 @@ def _never_wraps(rank, world, device):
 def test_a_rank_that_never_wraps_its_model(doomed):
     outcome = doomed(2, _never_wraps, ignore=[1])[0]
     assert re.match("StallError: .* Rank 1 never reached gradhooks.DataParallel", outcome.error)
+
+
+def _frozen_before_wrapping(rank, world, device):
+    if rank == 0:
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(1)
+    gradhooks.DataParallel(mlp().to(device), config={"watchdog": {"warn_after": "1 s", "abort_after": "3 s"}})
+
+
+def test_a_store_that_froze_before_the_first_wrapper(doomed):
+    outcome = doomed(2, _frozen_before_wrapping, ignore=[0], timeout=30)[1]
+    assert re.match("StallError: .* Rank 0 holds the store, and does not answer", outcome.error)
 
 
 def _out_of_step(rank, world, device):

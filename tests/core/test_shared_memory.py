@@ -1,6 +1,8 @@
 """The shared-memory transport: when it is chosen, several hosts, and a /dev/shm with no room."""
 
+import gc
 import os
+import resource
 import signal
 import stat
 import subprocess
@@ -131,3 +133,48 @@ def test_the_arena_reuses_and_returns_memory():
     del alias
     assert memory.empty(10, torch.float32) is not None
     assert os.fstat(memory.descriptor).st_blocks * 512 <= 1 << 16 and kept.eq(7).all()
+
+
+def _bytes_in_use(arena):
+    return os.fstat(arena.descriptor).st_blocks * 512
+
+
+def _given_back(rank, world):
+    model = gradhooks.DataParallel(torch.nn.Linear(2048, 2048))
+    model(torch.ones(2048)).sum().backward()
+    [channel] = model._replica().reducer.channels.values()
+    own = channel.transports[0]._host.arena
+    before = _bytes_in_use(own)
+    del model
+    gc.collect()
+    return before - _bytes_in_use(own)
+
+
+def test_a_deleted_wrappers_memory_goes_back_to_the_system(run):
+    assert min(run(2, _given_back)) >= 16 << 20
+
+
+def _dumped_bytes(rank, world):
+    _train(rank, world)
+    with open("/proc/self/smaps") as maps:
+        fields = [line.split() for line in maps if line.startswith(("Size:", "VmFlags:"))]
+    pairs = zip(fields[::2], fields[1::2], strict=True)
+    return sum(int(size[1]) << 10 for size, flags in pairs if "sh" in flags and "dd" not in flags)
+
+
+def test_the_arenas_stay_out_of_core_dumps(run):
+    assert max(run(2, _dumped_bytes)) < 1 << 30
+
+
+def _without(rank, world, lack):
+    if lack == "memfd_create":
+        del os.memfd_create
+    elif rank == 1:  # as under `ulimit -v`
+        resource.setrlimit(resource.RLIMIT_AS, (64 << 30, 64 << 30))
+    return _train(rank, world)
+
+
+@pytest.mark.parametrize(("lack", "transport"), [("memfd_create", "shared_memory"), ("addresses", "tcp")])
+def test_memory_that_can_be_shared_is_optional(lack, transport):
+    with Ranks(2) as ranks:
+        assert ranks.run(_without, lack) == [transport] * 2

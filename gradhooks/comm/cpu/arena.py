@@ -23,10 +23,17 @@ def free_bytes() -> int:
     return stats.f_bavail * stats.f_frsize
 
 
+def _map(descriptor: int) -> mmap.mmap:
+    """It stays out of core dumps, which would write the whole span."""
+    mapping = mmap.mmap(descriptor, _SPAN)
+    mapping.madvise(mmap.MADV_DONTDUMP)
+    return mapping
+
+
 def map_peer(pid: int, descriptor: int) -> torch.Tensor:
     """The whole of another rank's arena, as bytes."""
     with open(f"/proc/{pid}/fd/{descriptor}", "r+b", buffering=0) as file:
-        return torch.frombuffer(mmap.mmap(file.fileno(), _SPAN), dtype=torch.uint8)
+        return torch.frombuffer(_map(file.fileno()), dtype=torch.uint8)
 
 
 class Arena:
@@ -38,15 +45,18 @@ class Arena:
             self.descriptor = os.memfd_create("gradhooks")
         weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, _SPAN)
-        self._map = mmap.mmap(self.descriptor, _SPAN)
+        self._map = _map(self.descriptor)
         self._base = np.frombuffer(self._map, np.uint8, 1).ctypes.data
-        self._lock = threading.Lock()
+        self._lock, self._pid = threading.Lock(), os.getpid()
         self._gaps = [(0, _SPAN)]  # start and end of each unused stretch, in order
         # Freed, but still backed by memory. It is filled without the lock.
         self._released: list[tuple[int, int]] = []
 
-    def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor | None:
-        """A shared tensor, or None if /dev/shm has no room. Its memory returns when its last alias dies."""
+    def empty(self, numel: int, dtype: torch.dtype, scratch: bool = False) -> torch.Tensor | None:
+        """A shared tensor, or None if /dev/shm has no room.
+
+        When its last alias dies, its memory goes back to the system. `scratch` is kept for reuse.
+        """
         nbytes = numel * dtype.itemsize
         size = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
         with self._lock:
@@ -56,13 +66,22 @@ class Arena:
         if start is None:
             return None
         memory = np.frombuffer(self._map, np.uint8, nbytes, start)
-        weakref.finalize(memory, self._released.append, (start, start + size)).atexit = False
+        weakref.finalize(memory, self._release, start, start + size, scratch).atexit = False
         return torch.frombuffer(memory, dtype=dtype)
 
     def offset(self, tensor: torch.Tensor) -> int | None:
         """Where the tensor lies in the arena, if it does."""
         offset = tensor.data_ptr() - self._base
         return offset if 0 <= offset < _SPAN else None
+
+    def _release(self, start: int, end: int, scratch: bool) -> None:
+        """The collector may call this anywhere: under the lock, or in a forked child that shares the file."""
+        self._released.append((start, end))
+        if not scratch and os.getpid() == self._pid and self._lock.acquire(blocking=False):
+            try:
+                self._give_back()
+            finally:
+                self._lock.release()
 
     def _reuse(self, size: int) -> int | None:
         for start, end in self._released.copy():

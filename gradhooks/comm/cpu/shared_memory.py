@@ -74,7 +74,7 @@ class Host:
             theirs = addresses[peer]
             memory = map_peer(theirs["pid"], theirs["arena"])
             if int(memory[:8].view(torch.int64)) != theirs["token"]:
-                raise OSError(f"rank {peer}'s memory is not the one that this rank can see")
+                raise OSError("a neighbour's memory is not the one that this rank can see")
             outbound = os.open(f"/proc/{theirs['pid']}/fd/{theirs['pipes'][str(self._rank)]}", os.O_WRONLY)
             self._descriptors.add(outbound)
             self.neighbours.append(_Neighbour(memory, inbound, outbound))
@@ -143,7 +143,7 @@ class SharedMemory(Transport):
         self._warned = False
 
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        shared = self._shared(numel, dtype) if numel else None
+        shared = self._shared(numel, dtype, scratch=False) if numel else None
         return super().empty(numel, dtype, device) if shared is None else shared
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
@@ -151,7 +151,7 @@ class SharedMemory(Transport):
             return
         flat = shared = tensor.view(-1)
         if self._host.arena.offset(flat) is None:
-            staging = self._shared(flat.numel(), flat.dtype)
+            staging = self._shared(flat.numel(), flat.dtype, scratch=True)
             shared = flat if staging is None else staging.copy_(flat)
         offset = self._host.arena.offset(shared)
         busy_since = (self._one_host and self._host.is_crowded() and self.busy_since) or 0.0
@@ -218,8 +218,8 @@ class SharedMemory(Transport):
         flat[end:].zero_()
         self._within.all_reduce(flat)
 
-    def _shared(self, numel: int, dtype: torch.dtype) -> torch.Tensor | None:
-        tensor = self._host.arena.empty(numel, dtype)
+    def _shared(self, numel: int, dtype: torch.dtype, scratch: bool) -> torch.Tensor | None:
+        tensor = self._host.arena.empty(numel, dtype, scratch)
         if tensor is None and not self._warned:
             self._warned = True
             logging.getLogger("gradhooks").warning(

@@ -7,6 +7,7 @@ from time import perf_counter, thread_time
 
 import torch
 
+from gradhooks._torch.profiler import begin_profiler_span, profiler_is_on
 from gradhooks.comm.stream import Clock, CommStream, Job, Work
 from gradhooks.comm.transport import Transport
 from gradhooks.comm.waits import Waits
@@ -23,6 +24,19 @@ class HostClock(Clock):
 
     def elapsed_ms(self, start: float, ends: Iterable[float]) -> list[float]:
         return [(end - start) * 1e3 for end in ends]
+
+
+def _profiled(job: Job, name: str) -> Job:
+    """torch.profiler does not follow side threads, so the span begins on the caller's."""
+    end = begin_profiler_span(name)
+
+    def run(transport: Transport) -> float | None:
+        try:
+            return job(transport)
+        finally:
+            end()
+
+    return run
 
 
 class SideThreads(CommStream):
@@ -44,6 +58,8 @@ class SideThreads(CommStream):
 
     def submit(self, job: Job, transport: Transport, index: int, label: str, timed: bool) -> Work:
         work = Work(self, label, perf_counter())
+        if profiler_is_on():
+            job = _profiled(job, f"gradhooks {transport.name}: {label}")
         self._unfinished[work] = None
         self._queues[index].put((job, transport, work))
         return work

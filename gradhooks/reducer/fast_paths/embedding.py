@@ -13,7 +13,8 @@ import torch
 from torch.autograd.graph import Node
 
 from gradhooks._torch import autograd
-from gradhooks.buckets.layout import Bucket
+from gradhooks._torch.capture import hidden_from_dynamo
+from gradhooks.buckets.layout import Bucket, Kind, gradient_form
 from gradhooks.buckets.packing import Packer
 from gradhooks.comm.stream import Stamp
 from gradhooks.reducer.readiness import Readiness
@@ -28,6 +29,11 @@ class OwnHook(partial[Grads | None]):
 
 def is_watched(node: Node) -> bool:
     return not all(isinstance(hook, OwnHook) for hook in autograd.node_hooks(node))
+
+
+def _is_plain(tensor: torch.Tensor, kind: Kind) -> bool:
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
+    return ordinary and tensor.layout == torch.strided and (tensor.dtype, tensor.device) == kind
 
 
 def without(grads: Grads, position: int) -> Grads:
@@ -80,13 +86,22 @@ class Table:
 
     # During backward.
 
-    def may_take(self, accumulator: Node) -> bool:
-        """Only if the part is bound for `.grad`, needs no history, and no user's hook expects the whole."""
+    def may_take(self, accumulator: Node, *parts: torch.Tensor) -> bool:
+        """Only in the one state that is known to be safe.
+
+        That is: autograd would do no more than add these plain tensors' part to `.grad`, the table is as it
+        was planned, and nothing of the user's could see the part on its way.
+        """
+        table, packer = self.parameter, self._packer
+        if packer is None or not autograd.modes_are_plain(table.device.type) or not table.requires_grad:
+            return False
+        form = packer.buffer.layout.forms[self.number]
         return (
-            self._packer is not None
-            and not torch.is_grad_enabled()
-            and not autograd.has_grad_hooks(self.parameter)
-            and len(autograd.post_accumulate_hooks(self.parameter)) == 1
+            type(table) is torch.nn.Parameter
+            and gradient_form(table) == form
+            and all(_is_plain(tensor, form.kind) for tensor in (table, *parts))
+            and not autograd.has_grad_hooks(table)
+            and len(autograd.post_accumulate_hooks(table)) == 1
             and autograd.will_accumulate(accumulator)
             and not is_watched(accumulator)
         )
@@ -116,9 +131,10 @@ class Table:
         assert self._packer is not None
         self._readiness.arrive_early(self.number, self._packer.stream(self.parameter.device))
 
+    @hidden_from_dynamo
     def _on_lookup(self, accumulator: Node, grads: Grads) -> Grads | None:
         grad, node, width = grads[0], autograd.current_node(), self.parameter.shape[1]
-        if grad is None or node is None or not self.may_take(accumulator) or is_watched(node):
+        if grad is None or node is None or not self.may_take(accumulator, grad) or is_watched(node):
             return None
         self._row_count += grad.numel() // width
         if not self.split or self._row_count > self._most_rows:
@@ -133,15 +149,10 @@ class Table:
         self._rows.append(rows)
         return (None,)
 
+    @hidden_from_dynamo
     def _on_dense_part(self, position: int, accumulator: Node, grads: Grads, _: Grads) -> Grads | None:
         grad, node = grads[position], autograd.current_node()
-        if (
-            grad is None
-            or grad.is_sparse
-            or node is None
-            or not self.may_take(accumulator)
-            or is_watched(node)
-        ):
+        if grad is None or node is None or not self.may_take(accumulator, grad) or is_watched(node):
             return None
         if self._packer is None or self._bucket is None or not self.has_room():
             self.dense_at = self._clock and self._clock()

@@ -54,7 +54,7 @@ class TcpBootstrap:
         try:
             mine = {"result": action()}
         except OSError as error:
-            mine = {"problem": f"rank {self._comm.rank} could not connect to its peers: {error}"}
+            mine = {"problem": f"rank {self._comm.global_rank} could not connect to its peers: {error}"}
         answers = self._comm.control.all_gather_object("connecting", mine)
         problem = next((answer["problem"] for answer in answers if "problem" in answer), None)
         if problem is None:

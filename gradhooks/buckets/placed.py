@@ -1,0 +1,70 @@
+"""Gradients that the user has placed in `.grad`, or still holds from a local backward.
+
+Autograd would add to them in place. So they get the mean, and go back into `.grad`, as they do under DDP.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Collection, Sequence
+from functools import cache
+from itertools import compress, count, repeat
+from operator import is_not
+
+import torch
+
+from gradhooks._torch.autograd import storage_owners
+from gradhooks.buckets.packing import gradient_of
+
+
+class PlacedGradients:
+    def __init__(self, parameters: Sequence[torch.Tensor], views: Sequence[torch.Tensor]) -> None:
+        """At the start of a pass."""
+        self._parameters = parameters
+        present = compress(count(), map(is_not, map(gradient_of, parameters), repeat(None)))
+        self._grads = {n: gradient_of(parameters[n]) for n in present if parameters[n].grad is not views[n]}
+        self._keep_held()
+
+    def fill(self, replaced: Collection[int]) -> None:
+        """With the means in `.grad`. Autograd itself has `replaced` some, under `create_graph`."""
+        self._keep_held()
+        for number, grad in self._grads.items():
+            mean = self._parameters[number].grad
+            if number not in replaced and mean is not None and mean is not grad:
+                self._parameters[number].grad = (
+                    grad.zero_().add_(mean) if mean.is_sparse else grad.copy_(mean)
+                )
+        self._grads = {}
+
+    def put_back(self) -> None:
+        """After a pass that gave no means. Zeros are right even if the loop has cleared them by now."""
+        self._keep_held()
+        for number, grad in self._grads.items():
+            if self._parameters[number].grad is None:
+                self._parameters[number].grad = grad.zero_()
+        self._grads = {}
+
+    def _keep_held(self) -> None:
+        """One that only its parameter knows of may as well move into the buffer."""
+        if not self._grads:
+            return
+        grads = self._grads = {n: g for n, g in self._grads.items() if not (g.is_sparse or g.requires_grad)}
+        places = {number: grad.untyped_storage().data_ptr() for number, grad in grads.items()}
+        sharers, owners = Counter(places.values()), storage_owners(torch.empty(1, device="cpu"))
+        self._grads = {
+            n: grads[n]
+            for n in grads
+            if storage_owners(grads[n]) - sharers[places[n]] >= owners
+            or _references(grads, n) > _unheld(self._parameters[n].grad is grads[n])
+        }
+
+
+def _references(grads: dict[int, torch.Tensor], number: int) -> int:
+    return sys.getrefcount(grads[number])
+
+
+@cache
+def _unheld(attached: bool) -> int:
+    """The references of a gradient that no one else holds, while it is a `.grad` or after."""
+    parameter, grads = torch.empty(1, device="cpu"), {0: torch.empty(1, device="cpu")}
+    parameter.grad = grads[0] if attached else None
+    return _references(grads, 0)

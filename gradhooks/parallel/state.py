@@ -1,0 +1,119 @@
+"""All that gradhooks keeps for a wrapper.
+
+It is one attribute of the wrapper, so that its names collide with no model's or subclass's, and so that a
+shallow copy of the wrapper, such as Accelerate makes, shares it.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradhooks.config import Config, load, to_dict
+from gradhooks.parallel.arguments import choose_group
+from gradhooks.parallel.logging_data import LoggingData
+from gradhooks.reducer.group import GroupReducer
+from gradhooks.reducer.module_reducer import ModuleReducer
+from gradhooks.reducer.replica import Replica
+from gradhooks.telemetry.records import StepRecord
+
+serial = itertools.count()
+_SETTINGS = (
+    "init_sync",
+    "init_sync_buffers",
+    "forward_sync_buffers",
+    "requested_bucket_bytes",
+    "require_backward_grad_sync",
+)
+STORED = (*_SETTINGS, "config", "_defaults", "_lineage")
+"""Its keys in a pickled wrapper."""
+
+
+@dataclass(frozen=True)
+class ReducedBucket:
+    """What a bucket hook is given. `gradients` are the parameters' `.grad`, holding the mean or None."""
+
+    index: int
+    names: list[str]
+    gradients: list[torch.Tensor | None]
+
+
+@dataclass(eq=False, repr=False)
+class WrapperState:
+    module: torch.nn.Module
+    defaults: dict[str, Any]  # of the config, from DDP's arguments
+    init_sync: bool
+    init_sync_buffers: bool
+    forward_sync_buffers: bool
+    requested_bucket_bytes: int
+    require_backward_grad_sync: bool = True
+    config: Config = field(default_factory=Config)
+    copy_of: int = -1  # a wrapper's number
+    group: dist.ProcessGroup | None = None  # a copy has none until it is trained
+    has_buffer_hook: bool = False
+
+    def __post_init__(self) -> None:
+        self.local: Replica | None = None
+        self.bucket_hooks: dict[int, Callable[[ReducedBucket], object]] = {}
+        self.buffer_futures: list[torch.futures.Future[Any]] = []
+        self.logging_data, self._serial = LoggingData(), next(serial)
+
+    def stored(self) -> dict[str, Any]:
+        number = self.local.number if self.local else None
+        return {key: getattr(self, key) for key in _SETTINGS} | {
+            "config": to_dict(self.config),
+            "_defaults": self.defaults,
+            "_lineage": self.copy_of if number is None else number,
+        }
+
+    @classmethod
+    def restored(cls, module: torch.nn.Module, stored: Mapping[str, Any]) -> "WrapperState":
+        settings = {key: stored[key] for key in _SETTINGS}
+        config, copy_of = load(stored["config"]), stored["_lineage"]
+        return cls(module, stored["_defaults"], config=config, copy_of=copy_of, **settings)
+
+    def process_group(self) -> dist.ProcessGroup:
+        if self.group is None:
+            self.group = choose_group(None, None)
+        return self.group
+
+    def local_replica(self) -> Replica:
+        if self.local is None:
+            self.group_reducer = GroupReducer.of(self.process_group(), self.config.watchdog)
+            self.local = Replica(self, self.group_reducer, (self.copy_of, self._serial))
+        return self.local
+
+    def replica(self) -> Replica:
+        """The replica, agreed with the peers. That is collective for a copy that has not been trained."""
+        replica = self.local_replica()
+        if replica.number is None:
+            replica.agree()
+        return replica
+
+    def stats(self) -> dict[str, float]:
+        log = self.replica().log
+        log.read_steps()
+        return log.recorder.stats()
+
+    # What the reducer calls.
+
+    def step_recorded(self, record: StepRecord) -> None:
+        self.logging_data.add(record)
+
+    def calls_after_backward(self, reducer: ModuleReducer) -> list[Callable[[], object]]:
+        futures, self.buffer_futures = self.buffer_futures, []
+        calls: list[Callable[[], object]] = [future.wait for future in futures]
+        for bucket in reducer.buckets if self.bucket_hooks else ():
+            gradients = [reducer.parameters[number].grad for number in bucket.numbers]
+            reduced = ReducedBucket(bucket.index, [reducer.names[n] for n in bucket.numbers], gradients)
+            calls += [partial(self._call_bucket_hook, key, reduced) for key in self.bucket_hooks]
+        return calls
+
+    def _call_bucket_hook(self, key: int, bucket: ReducedBucket) -> None:
+        if key in self.bucket_hooks:  # it may have removed itself
+            with torch.no_grad():
+                self.bucket_hooks[key](bucket)
