@@ -1,7 +1,7 @@
 """The private names through which Dynamo and `Join` deal with DistributedDataParallel."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -67,3 +67,20 @@ def is_ignored(name: str, ignored: set[str]) -> bool:
 def preserving_versions(tensors: list[torch.Tensor]) -> Any:
     """A block in which these may be written without making a graph that saved them raise."""
     return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+
+
+def take_over_optimizers_in_backward(parameters: Callable[[], Iterable[torch.Tensor]]) -> list[torch.Tensor]:
+    """Those that `_apply_optimizer_in_backward` has just been given, with its hooks taken off them."""
+    module = sys.modules.get("torch.distributed.optim.apply_optimizer_in_backward")
+    handles: Any = module.param_to_optim_hook_handle_map if module else ()
+    taken = [parameter for parameter in parameters() if parameter in handles] if len(handles) else []
+    for parameter in taken:
+        for handle in handles.pop(parameter):
+            handle.remove()
+    return taken
+
+
+def step_in_backward(parameter: Any) -> None:
+    for optimizer in parameter._in_backward_optimizers if parameter.grad is not None else ():
+        optimizer.step()
+    parameter.grad = None

@@ -37,8 +37,11 @@ def _index(device: int | torch.device | str) -> int:
 
 def choose_group(group: dist.ProcessGroup | None, device_mesh: Any) -> dist.ProcessGroup:
     if device_mesh is not None:
-        if group is not None or device_mesh.ndim != 1:
-            raise UnsupportedError("pass a process_group or a one-dimensional device_mesh, and not both")
+        # These are worded as in DDP, for programs that match on them.
+        if group is not None:
+            raise UnsupportedError("Cannot specify both process_group and device_mesh arguments.")
+        if device_mesh.ndim != 1:
+            raise UnsupportedError("Only 1D device mesh is supported, so pass the slice that holds replicas.")
         group = device_mesh.get_group(mesh_dim=0)
     if group is None:
         if not dist.is_initialized():
@@ -66,10 +69,6 @@ def check_module(module: torch.nn.Module, mixed_precision: object, config: Confi
     if not any(parameter.requires_grad for parameter in own_parameters(module).values()):
         raise GradhooksError(
             "DataParallel is not needed for a module with no parameter that requires a gradient"
-        )
-    if any(hasattr(parameter, "_in_backward_optimizers") for parameter in module.parameters()):
-        raise UnsupportedError(
-            "an optimizer that runs inside backward would not see the mean. Use a bucket hook."
         )
     if mixed_precision is not None:
         raise UnsupportedError("DDP's experimental mixed_precision is not supported. Use torch.autocast.")

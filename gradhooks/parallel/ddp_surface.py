@@ -42,6 +42,7 @@ class DDPSurface(DistributedDataParallel):
     _stands_in_for_ddp = False
     logger = None
     mixed_precision = None
+    broadcast_bucket_size = 250 << 20  # for those who call DDP's own broadcast helpers
     require_backward_grad_sync: Any = Shared()
     forward_sync_buffers: Any = Shared()
     init_sync: Any = Shared()
@@ -87,6 +88,8 @@ class DDPSurface(DistributedDataParallel):
         return self._replica().steps > 0
 
     def _get_ddp_logging_data(self) -> dict[str, Any]:
+        if self.device_type == "cuda":  # as DDP does, to read its timers
+            torch.cuda.synchronize(self.device)
         self._replica().log.read_steps()
         return self._gradhooks.logging_data.describe(self, self._replica())
 
@@ -98,10 +101,8 @@ class DDPSurface(DistributedDataParallel):
     def _set_static_graph(self) -> None:
         """Nothing depends on it, but it is refused where DDP refuses it."""
         if self._replica().steps and not self.static_graph:
-            self._gradhooks.logging_data.error = (
-                "_set_static_graph() should be called before training loop starts"
-            )
-            raise GradhooksError(self._gradhooks.logging_data.error)
+            error = GradhooksError("_set_static_graph() should be called before training loop starts")
+            raise self._gradhooks.logging_data.note_error(error)
         self.static_graph = True
 
     def _sync_buffers(self) -> None:
@@ -117,6 +118,7 @@ class DDPSurface(DistributedDataParallel):
 
         hooks = {"ALLREDUCE": default_hooks.allreduce_hook, "FP16_COMPRESS": default_hooks.fp16_compress_hook}
         self.register_comm_hook(self.process_group, hooks[comm_hook_type.name])
+        self._gradhooks.logging_data.noted["comm_hook"] = str(comm_hook_type)
 
     def _register_buffer_comm_hook(
         self, state: object, hook: Callable[..., Any], *args: Any, **kwargs: Any
@@ -130,5 +132,6 @@ class DDPSurface(DistributedDataParallel):
 
     def _remove_autograd_hooks(self) -> None:
         if self._gradhooks.local is not None:
+            self._gradhooks.group_reducer.await_failed_backward()
             self._gradhooks.local.detach()
         self._gradhooks.local = None

@@ -57,6 +57,7 @@ def before(wrapper: DDPSurface, inputs: Any, kwargs: Any) -> tuple[Any, Any]:
     if torch.is_grad_enabled():
         refuse_compiled_autograd()
         replica = state.local_replica()
+        state.adopt_optimizers_in_backward()
         state.group_reducer.forward_began()
         join = state.group_reducer.join
         if join is not None:

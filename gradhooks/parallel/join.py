@@ -48,7 +48,8 @@ class StandInHook(JoinHook):
         self._own_gradients = []
         replica, comm = self._replica, self._replica.comm
         self._reducer.close_join(self)
-        root = comm.control.all_gather_object("the end of join", is_last_joiner).index(True)
+        root = comm.control.all_reduce_object("the end of join", comm.rank if is_last_joiner else -1, max)
+        vars(self._wrapper)["_authoritative_rank"] = root  # the highest, as in DDP
         replica.refresh()
         assert replica.inventory is not None
         replica.drift.cancel()

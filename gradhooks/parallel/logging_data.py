@@ -30,11 +30,15 @@ class LoggingData:
 
     def __init__(self) -> None:
         self.sample_rate = 100
-        self.error: str | None = None
+        self.noted: dict[str, Any] = {}  # what the user has done
         self._previous: StepRecord | None = None
         self._latest: dict[str, int] = {}
         self._totals: dict[str, int] = {}
         self._samples = 0
+
+    def note_error(self, error: Exception) -> Exception:
+        self.noted.update(has_error=1, error=str(error))
+        return error
 
     def add(self, record: StepRecord) -> None:
         previous, self._previous, step = self._previous, record, record["step"]
@@ -66,6 +70,7 @@ class LoggingData:
             "find_unused_parameters": int(wrapper.find_unused_parameters),
             "gradient_as_bucket_view": int(wrapper.gradient_as_bucket_view),
             "static_graph": int(wrapper.static_graph),
+            "has_sync_bn": int(any(isinstance(part, torch.nn.SyncBatchNorm) for part in wrapper.modules())),
             "dtypes": _listed(sorted({_C_TYPES.get(p.dtype, str(p.dtype)) for p in parameters})),
             "num_parameter_tensors": len(parameters),
             "total_parameter_size_bytes": sum(parameter.nbytes for parameter in parameters),
@@ -81,9 +86,7 @@ class LoggingData:
             data["gloo_num_threads"] = 2 * len(os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
         if replica.comm_hook is not None:
             data["comm_hook"] = replica.comm_hook.name
-        if self.error is not None:
-            data.update(has_error=1, error=self.error)
-        return data
+        return data | self.noted
 
 
 def _plan_data(plan: Plan, names: Sequence[str], order: Sequence[str], rebuilt: bool) -> dict[str, Any]:

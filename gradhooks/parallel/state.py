@@ -13,10 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from gradhooks._torch.ddp import step_in_backward, take_over_optimizers_in_backward
 from gradhooks.config import Config, load, to_dict
 from gradhooks.parallel.arguments import choose_group
 from gradhooks.parallel.logging_data import LoggingData
 from gradhooks.reducer.group import GroupReducer
+from gradhooks.reducer.inventory import own_parameters
 from gradhooks.reducer.module_reducer import ModuleReducer
 from gradhooks.reducer.replica import Replica
 from gradhooks.telemetry.records import StepRecord
@@ -60,6 +62,7 @@ class WrapperState:
         self.local: Replica | None = None
         self.bucket_hooks: dict[int, Callable[[ReducedBucket], object]] = {}
         self.buffer_futures: list[torch.futures.Future[Any]] = []
+        self._stepped_in_backward: list[torch.Tensor] = []
         self.logging_data, self._serial = LoggingData(), next(serial)
 
     def stored(self) -> dict[str, Any]:
@@ -84,6 +87,7 @@ class WrapperState:
     def local_replica(self) -> Replica:
         if self.local is None:
             self.group_reducer = GroupReducer.of(self.process_group(), self.config.watchdog)
+            self.group_reducer.await_failed_backward()
             self.local = Replica(self, self.group_reducer, (self.copy_of, self._serial))
         return self.local
 
@@ -93,6 +97,12 @@ class WrapperState:
         if replica.number is None:
             replica.agree()
         return replica
+
+    def adopt_optimizers_in_backward(self) -> None:
+        """Their own hooks would step on this rank's gradient. They are stepped once the mean is in."""
+        self._stepped_in_backward += take_over_optimizers_in_backward(
+            lambda: own_parameters(self.module).values()
+        )
 
     def stats(self) -> dict[str, float]:
         log = self.replica().log
@@ -111,7 +121,7 @@ class WrapperState:
             gradients = [reducer.parameters[number].grad for number in bucket.numbers]
             reduced = ReducedBucket(bucket.index, [reducer.names[n] for n in bucket.numbers], gradients)
             calls += [partial(self._call_bucket_hook, key, reduced) for key in self.bucket_hooks]
-        return calls
+        return calls + [partial(step_in_backward, parameter) for parameter in self._stepped_in_backward]
 
     def _call_bucket_hook(self, key: int, bucket: ReducedBucket) -> None:
         if key in self.bucket_hooks:  # it may have removed itself

@@ -66,6 +66,7 @@ class DataParallel(DDPSurface):
         self.find_unused_parameters, self.static_graph = find_unused_parameters, static_graph
         self.gradient_as_bucket_view, self.require_forward_param_sync = gradient_as_bucket_view, True
         self.parameters_to_ignore = ddp.ignored_names(module)
+        self.bucket_bytes_cap_list = [int(size * (1 << 20)) for size in bucket_cap_mb_list or ()]
         if device_mesh is not None:
             self.device_mesh = device_mesh
         sync_buffers = forward_sync_buffers is not None or broadcast_buffers is not False
@@ -95,6 +96,7 @@ class DataParallel(DDPSurface):
             self.device_ids, self.output_device = device_indices(devices, device_ids, output_device)
 
         state.local_replica().agree(check)
+        state.adopt_optimizers_in_backward()
 
     # Training.
 
@@ -120,6 +122,7 @@ class DataParallel(DDPSurface):
     def join_hook(self, **kwargs: Any) -> JoinHook:
         if self._gradhooks.has_buffer_hook:
             raise UnsupportedError("a rank that has joined could not answer a buffer communication hook")
+        self._gradhooks.logging_data.noted["join_uneven_inputs"] = 1
         divide_by_active = not kwargs.get("divide_by_initial_world_size", True)
         return StandInHook(self, self._replica(), self._gradhooks.group_reducer, divide_by_active)
 
@@ -167,7 +170,7 @@ class DataParallel(DDPSurface):
         """Reduce each bucket with one of DDP's communication hooks, from the next forward on."""
         replica = self._gradhooks.local_replica()
         if not callable(hook):
-            raise TypeError("a communication hook must be callable")
+            raise self._gradhooks.logging_data.note_error(TypeError("a communication hook must be callable"))
         if replica.comm_hook is not None:
             raise HookError("register_comm_hook can only be called once")
         if self._gradhooks.config.codec.name != "none":

@@ -4,6 +4,7 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from gradhooks import telemetry
+from gradhooks._torch.autograd import in_backward
 from gradhooks._torch.capture import never_compiled
 from gradhooks._torch.ddp import compiled_autograd_is_on
 from gradhooks._torch.distributed import on_destroy
@@ -44,6 +46,7 @@ class JoinState(Protocol):
         """Wake the ranks that have run out of batches."""
 
 
+_WIND_UP_SECONDS = 1.0
 _reducers: weakref.WeakKeyDictionary[dist.ProcessGroup, "GroupReducer"] = weakref.WeakKeyDictionary()
 
 
@@ -134,6 +137,14 @@ class GroupReducer:
         """Wait for a failed backward that another thread is still winding up."""
         with self._lock:
             self._forward_thread = threading.get_ident()
+
+    def await_failed_backward(self) -> None:
+        """A device's autograd thread may begin to wind one up only after the user has got the exception."""
+        deadline = time.monotonic() + _WIND_UP_SECONDS
+        while self._pass is not None and not in_backward() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        with self._lock:
+            pass
 
     def enter(self, replica: Replica) -> None:
         """From a hook: make this replica part of the running backward."""

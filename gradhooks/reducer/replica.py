@@ -171,7 +171,7 @@ class Replica:
         self._fresh = True
 
     def refresh_for_backward(self) -> None:
-        """For a module that was called directly, or that unfroze a part in its forward, or has got hooks since."""
+        """For a module that was called directly, unfroze a part in its forward, or has got hooks since."""
         if (
             not self._fresh
             or self._has_thawed()

@@ -79,7 +79,7 @@ class Review:
 
     def conclude(self, report: ModuleReport, measured: bool) -> None:
         """Collective, after a completed step: check the ranks against each other, and let the planner act."""
-        replica, reducer, control = self._replica, self._reducer, self._replica.comm.control
+        replica, reducer = self._replica, self._reducer
         if self.captured:
             reducer.keep_for_replay()
             return

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel.distributed import _BufferCommHookLocation
 
@@ -199,3 +200,21 @@ def _two_groups(rank, world, device):
 
 def test_wrappers_on_two_groups_in_another_order_on_each_rank(run_on):
     assert run_on(2, _two_groups) == [[2, 2, 2]] * 2
+
+
+def _optimizer_in_backward(rank, world, device, before_wrapping):
+    net = one_weight(device)
+    net.weight.data.zero_()
+    if before_wrapping:
+        _apply_optimizer_in_backward(torch.optim.SGD, net.parameters(), {"lr": 1})
+    model = gradhooks.DataParallel(net)
+    if not before_wrapping:
+        _apply_optimizer_in_backward(torch.optim.SGD, net.parameters(), {"lr": 1})
+    for _ in range(3):
+        model(torch.tensor([1.0 + 2 * rank], device=device)).backward()
+    return net.weight.item(), net.weight.grad
+
+
+@pytest.mark.parametrize("before_wrapping", [True, False])
+def test_an_optimizer_in_backward_steps_on_the_mean(run_on, before_wrapping):
+    assert run_on(2, _optimizer_in_backward, before_wrapping) == [(-6, None)] * 2

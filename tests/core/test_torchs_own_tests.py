@@ -1,61 +1,134 @@
-"""The CPU tests of DDP that ship in torch's wheel, run from there with the class swapped."""
+"""The tests of DDP that ship in torch's wheel, run from there with the class swapped."""
 
-import tempfile
+import ast
+import os
+import unittest
+from pathlib import Path
 
 import pytest
 import torch
 
 import gradhooks
-from tests.ranks import Ranks
+from tests.ranks import SIMULATED, Ranks, gpu_env
 
-NAMES = [
-    "test_DistributedDataParallelCPU",
-    "test_DistributedDataParallelCPU_grad_is_view",
-    "test_DistributedDataParallel_requires_grad",
-    "test_ddp_create_graph",
-    "test_ddp_logging_data_cpu",
-    "test_static_graph_api_cpu",
-    "test_grads_same_across_ranks_with_no_sync",
-    # These are marked as needing a GPU, but on Gloo their bodies use CPU models alone.
-    "_test_accumulate_gradients_no_sync",
-]
+# Each reason, with the names that it covers, less "test_". A name that ends in "_" is a prefix.
+LEFT_OUT = {
+    "a limit of DDP: it expects an error for a graph that gradhooks reduces": [
+        "ddp_unused_params_rebuild_buckets_exception",
+        "ddp_multiple_nested_unused_params_",
+        "invalid_static_graph",
+    ],
+    "a limit of DDP: it is dropping an argument that gradhooks keeps": [
+        "ddp_broadcast_buffers_deprecation_warning"
+    ],
+    "a limit of DDP: it fails there too, in torch.load": ["ddp_hook_pickling_powerSGD"],
+    "DDP's internals: its reducer's map of used parameters, or its static graph": [
+        "ddp_control_flow_same_across_ranks",
+        "ddp_control_flow_different_across_ranks",
+        "detect_ddp_is_actually_static",
+    ],
+    "DDP's internals: its own buckets and calls": [
+        "different_graph_across_ranks",
+        "skip_all_reduce_unused_parameters",
+        "ddp_profiling_torch_profiler",
+    ],
+    "DDP's internals: the private _MixedPrecision and its copies of parameters": [
+        "ddp_native_mixed_precision_"
+    ],
+    "it wraps a wrapper, which DDP reduces twice and gradhooks refuses": ["ddp_static_graph_nested_types"],
+}
+NOT_ON_NCCL = {
+    "a limit of DDP: its model is on CPU": ["ddp_logging_data_cpu", "grads_same_across_ranks_with_no_sync"]
+}
+NOT_SIMULATED = {
+    "a limit of the simulator: its convolutions take minutes, under DDP too": ["ddp_uneven_inputs"],
+    "a limit of the simulator: no Inductor": ["ddp_compile_static_graph"],
+    "a limit of the simulator: no softmax from half to float": [
+        "DistributedDataParallel_with_amp_and_grad_is_view"
+    ],
+    "a limit of the simulator: it stops at the race that the test means to have, under DDP too": [
+        "ddp_buffer_hook_allreduce_return_future"
+    ],
+}
 
 
-def _run_theirs(rank, world, name):
+def names_of_ddp_tests():
+    """Those that reach DDP, themselves or through a helper. Importing their module needs a running rank."""
+    path = Path(torch.__file__).parent / "testing/_internal/distributed/distributed_test.py"
+    nodes = ast.walk(ast.parse(path.read_bytes()))
+    base = next(node for node in nodes if getattr(node, "name", None) == "_DistTestBase")
+    mentions = {
+        method.name: {getattr(node, "attr", None) or getattr(node, "id", None) for node in ast.walk(method)}
+        for method in base.body
+        if isinstance(method, ast.FunctionDef)
+    }
+    reaching = {"DistributedDataParallel"}
+    while more := {name for name in mentions if mentions[name] & reaching} - reaching:
+        reaching |= more
+    return [name for name in mentions if name in reaching and name.startswith("test_")]
+
+
+class Swapped(gradhooks.DataParallel):
+    made = 0
+
+    def __init__(self, *args, **kwargs):
+        Swapped.made += 1
+        super().__init__(*args, **kwargs)
+
+
+def run_theirs(rank, world, name, swap=True):
+    """Why torch skips it here, if it does."""
     from torch.testing._internal.distributed import distributed_test
 
-    made = []
-
-    class Counted(gradhooks.DataParallel):
-        def __init__(self, *args, **kwargs):
-            made.append(True)
-            super().__init__(*args, **kwargs)
-
-        def __reduce_ex__(self, protocol):
-            return object.__new__, (gradhooks.DataParallel,), self.__getstate__()
-
-    torch.nn.parallel.DistributedDataParallel = distributed_test.DistributedDataParallel = Counted
+    if swap:
+        torch.nn.parallel.DistributedDataParallel = distributed_test.DistributedDataParallel = Swapped
 
     class Case(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
         def _barrier(self, *args, **kwargs):
             torch.distributed.barrier()
 
-    case = Case.__new__(Case)
+    case, Swapped.made = Case.__new__(Case), 0
     distributed_test.MultiProcessTestCase.__mro__[1].__init__(case)
     case.rank = rank
     torch.manual_seed(0)
-    getattr(case, name)()
-    assert made, "the test was skipped, or never made a wrapper"
+    if torch.cuda.is_available():
+        torch.cuda.set_device(rank)
+    try:
+        getattr(case, name)()
+    except unittest.SkipTest as skip:
+        return f"torch skips it: {skip}"
+    except SystemExit:
+        return "torch skips it: it needs more GPUs"
+    return None if Swapped.made or not swap else "torch skips it on this backend"
+
+
+def ranks_for(device, folder):
+    os.makedirs(f"{folder}/test_dir", exist_ok=True)
+    env = {"BACKEND": "nccl", **gpu_env(2)} if device == "cuda" else {"BACKEND": "gloo"}
+    return Ranks(2, env | {"TEMP_DIR": str(folder)})
 
 
 @pytest.fixture(scope="module")
-def ranks():
-    with tempfile.TemporaryDirectory() as folder:
-        env = {"BACKEND": "gloo", "TEMP_DIR": folder}
-        with Ranks(2, env) as ranks:
-            yield ranks
+def swapped_pools():
+    pools = {}
+    yield pools
+    for pool in pools.values():
+        pool.close()
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_torchs_ddp_test(ranks, name):
-    ranks.run(_run_theirs, name)
+@pytest.mark.parametrize("name", names_of_ddp_tests())
+def test_torchs_ddp_test(swapped_pools, tmp_path_factory, device, name):
+    left_out = LEFT_OUT | (NOT_ON_NCCL if device == "cuda" else {}) | (NOT_SIMULATED if SIMULATED else {})
+    for reason, names in left_out.items():
+        if any(
+            name == f"test_{each}" or (each[-1] == "_" and name.startswith(f"test_{each}")) for each in names
+        ):
+            pytest.skip(reason)
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("torch's tests give each rank a GPU of its own")
+    if device not in swapped_pools or not swapped_pools[device].healthy:
+        if device in swapped_pools:
+            swapped_pools[device].close()
+        swapped_pools[device] = ranks_for(device, tmp_path_factory.mktemp("theirs"))
+    if reason := swapped_pools[device].run(run_theirs, name)[0]:
+        pytest.skip(reason)
