@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.ranks import SIMULATED, Ranks, gpu_env
+from tests.ranks import SIMULATED, Ranks, gpu_env, pooled
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -27,20 +27,12 @@ def pools():
         pool.close()
 
 
-def _pooled(pools, key, make):
-    if key in pools and not pools[key].healthy:
-        pools.pop(key).close()
-    if key not in pools:
-        pools[key] = make()
-    return pools[key]
-
-
 @pytest.fixture
 def run(pools):
     """`run(world, function, *args)` calls `function(rank, world, *args)` on pooled Gloo ranks."""
 
     def run(world, function, *args, **kwargs):
-        return _pooled(pools, world, lambda: Ranks(world)).run(function, *args, **kwargs)
+        return pooled(pools, world, lambda: Ranks(world)).run(function, *args, **kwargs)
 
     return run
 
@@ -50,7 +42,7 @@ def run_nccl(pools):
     """Like `run`, on pooled NCCL ranks, each with "cuda" as its device. The test must be marked `gpu`."""
 
     def run(world, function, *args, **kwargs):
-        return _pooled(pools, ("nccl", world), lambda: Ranks(world, gpu_env(world))).run(
+        return pooled(pools, ("nccl", world), lambda: Ranks(world, gpu_env(world))).run(
             function, *args, **kwargs
         )
 

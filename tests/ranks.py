@@ -152,3 +152,11 @@ class Ranks:
 
     def __exit__(self, *exception):
         self.close()
+
+
+def pooled(pools, key, make):
+    if key in pools and not pools[key].healthy:
+        pools.pop(key).close()
+    if key not in pools:
+        pools[key] = make()
+    return pools[key]

@@ -91,7 +91,9 @@ def run_last(parameter: torch.Tensor) -> bool:
 
 
 def _register(parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> Handle:
-    handle = parameter.register_post_accumulate_grad_hook(hook)
+    trainable = parameter.requires_grad  # torch hooks no frozen tensor, and a wrapper may have a slot for one
+    handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+    parameter.requires_grad_(trainable)
     reattach_post_accumulate_hooks(parameter)
     run_last(parameter)
     return Handle(handle.remove)

@@ -95,7 +95,7 @@ class DataParallel(DDPSurface):
             self.is_multi_device_module = len(devices) > 1
             self.device_ids, self.output_device = device_indices(devices, device_ids, output_device)
 
-        state.local_replica().agree(check)
+        state.local_replica().agree(check, between_steps=True)
         state.adopt_optimizers_in_backward()
 
     # Training.
@@ -156,7 +156,7 @@ class DataParallel(DDPSurface):
             state.config = load(config, defaults=state.defaults)
 
         try:
-            replica.agree(check)
+            replica.agree(check, between_steps=True)
         except GradhooksError:
             state.config = earlier
             raise

@@ -149,6 +149,8 @@ class Readiness:
             parameter = self._parameters[number]
             if number in self._unpredictable or self._batch_of[number] < 0:
                 continue
+            if parameter.grad is not None and len(post_accumulate_hooks(parameter)) > 1:
+                continue  # if it came after all, the user's hook would miss what is there already
             if not (parameter.requires_grad and will_accumulate(accumulator(parameter))):
                 self._expected[number] = 0
                 self._written_off.append(number)

@@ -1,7 +1,7 @@
 """One wrapped module on this rank, and the ranks' agreement about what it holds."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
@@ -189,7 +189,7 @@ class Replica:
         if self._frozen_for < _FROZEN_STEPS or wrapper is None or wrapper.config.strategy.plan is not None:
             return False
         self._frozen_for = 0
-        self.agree()
+        self.agree(between_steps=True)
         return True
 
     def flush_log(self) -> None:
@@ -218,7 +218,7 @@ class Replica:
     def require_agreement(self) -> None:
         self.stale = self._must_agree = True
 
-    def agree(self, check: Callable[[], None] | None = None) -> None:
+    def agree(self, check: Callable[[], None] | None = None, between_steps: bool = False) -> None:
         """Collective. Compare the ranks' models, copy new weights from rank 0, and plan afresh."""
         self.require_agreement()
         wrapper = self._wrapper()
@@ -227,13 +227,21 @@ class Replica:
             agree(self.comm.control, partial(self._describe, wrapper, check))
             assert self.inventory is not None
             self._group.configure(wrapper.config.watchdog)
-            self._rebuild(wrapper, self.inventory)
+            settled = between_steps or wrapper.config.strategy.plan is not None
+            also = () if settled else self._unreduced(self.inventory)
+            self._rebuild(wrapper, self.inventory, self._wanted(self.inventory, also))
         self.stale = self._must_agree = False
 
-    def _wanted(self, inventory: Inventory) -> list[str]:
-        return [
-            name for name in inventory.trainable() if id(inventory.parameters[name]) not in self._released
+    def _wanted(self, inventory: Inventory, also: Collection[str] = ()) -> list[str]:
+        own = ((name, p) for name, p in inventory.parameters.items() if id(p) not in self._released)
+        return [name for name, parameter in own if parameter.requires_grad or name in also]
+
+    def _unreduced(self, inventory: Inventory) -> set[str]:
+        """Collective. Frozen parameters that may hold a gradient from a local backward, on any rank."""
+        mine = [
+            name for name, p in inventory.parameters.items() if not p.requires_grad and p.grad is not None
         ]
+        return set().union(*self.comm.control.all_gather_object("wrapping a model", mine))
 
     def _describe(self, wrapper: Wrapper, check: Callable[[], None] | None) -> dict[str, Any]:
         if check is not None:
@@ -263,9 +271,8 @@ class Replica:
         wanted = self._agreed is None and wrapper.init_sync and wrapper.init_sync_buffers
         return inventory.buffers() if wanted else {}
 
-    def _rebuild(self, wrapper: Wrapper, inventory: Inventory) -> None:
+    def _rebuild(self, wrapper: Wrapper, inventory: Inventory, names: list[str]) -> None:
         config, earlier = wrapper.config, None if self.number is None else self.reducer
-        names = self._wanted(inventory)
         reducer = ModuleReducer(
             self, self.comm, config, inventory, names, self._codec, self.comm_hook, earlier
         )
@@ -283,8 +290,9 @@ class Replica:
             self.buffer_sync.mark(self.synced_buffers())
         self.log.describe(type(wrapper.module).__name__, config, *next(iter(reducer.channels.items())))
         self.log.plan(reducer.planner.plan, "the first plan", self.steps)
+        planned = set(names)
         self._unplanned = [
-            parameter for parameter in inventory.parameters.values() if not parameter.requires_grad
+            p for n, p in inventory.parameters.items() if not p.requires_grad and n not in planned
         ]
         self.drift.cancel()
 

@@ -11,6 +11,10 @@ def test_random_programs_give_the_mean_and_reach_every_fast_path(run_on, device)
         assert counts["_multiply"] or device == "cuda"
 
 
+def test_programs_that_once_went_wrong(run):
+    run(2, jobs, "cpu", [23, 24, 25, 101, 217, 219])
+
+
 @pytest.mark.parametrize("world", [3, 4])
 def test_random_programs_on_more_ranks(run, world):
     run(world, jobs, "cpu", range(100 * world, 100 * world + 4))

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gradhooks
-from tests.ranks import SIMULATED, Ranks, gpu_env
+from tests.ranks import SIMULATED, Ranks, gpu_env, pooled
 
 # Each reason, with the names that it covers, less "test_". A name that ends in "_" is a prefix.
 LEFT_OUT = {
@@ -76,12 +76,11 @@ class Swapped(gradhooks.DataParallel):
         super().__init__(*args, **kwargs)
 
 
-def run_theirs(rank, world, name, swap=True):
+def run_theirs(rank, world, name):
     """Why torch skips it here, if it does."""
     from torch.testing._internal.distributed import distributed_test
 
-    if swap:
-        torch.nn.parallel.DistributedDataParallel = distributed_test.DistributedDataParallel = Swapped
+    torch.nn.parallel.DistributedDataParallel = distributed_test.DistributedDataParallel = Swapped
 
     class Case(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
         def _barrier(self, *args, **kwargs):
@@ -99,7 +98,7 @@ def run_theirs(rank, world, name, swap=True):
         return f"torch skips it: {skip}"
     except SystemExit:
         return "torch skips it: it needs more GPUs"
-    return None if Swapped.made or not swap else "torch skips it on this backend"
+    return None if Swapped.made else "torch skips it on this backend"
 
 
 def ranks_for(device, folder):
@@ -108,16 +107,8 @@ def ranks_for(device, folder):
     return Ranks(2, env | {"TEMP_DIR": str(folder)})
 
 
-@pytest.fixture(scope="module")
-def swapped_pools():
-    pools = {}
-    yield pools
-    for pool in pools.values():
-        pool.close()
-
-
 @pytest.mark.parametrize("name", names_of_ddp_tests())
-def test_torchs_ddp_test(swapped_pools, tmp_path_factory, device, name):
+def test_torchs_ddp_test(pools, tmp_path_factory, device, name):
     left_out = LEFT_OUT | (NOT_ON_NCCL if device == "cuda" else {}) | (NOT_SIMULATED if SIMULATED else {})
     for reason, names in left_out.items():
         if any(
@@ -126,9 +117,6 @@ def test_torchs_ddp_test(swapped_pools, tmp_path_factory, device, name):
             pytest.skip(reason)
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("torch's tests give each rank a GPU of its own")
-    if device not in swapped_pools or not swapped_pools[device].healthy:
-        if device in swapped_pools:
-            swapped_pools[device].close()
-        swapped_pools[device] = ranks_for(device, tmp_path_factory.mktemp("theirs"))
-    if reason := swapped_pools[device].run(run_theirs, name)[0]:
+    ranks = pooled(pools, ("swapped", device), lambda: ranks_for(device, tmp_path_factory.mktemp("theirs")))
+    if reason := ranks.run(run_theirs, name)[0]:
         pytest.skip(reason)

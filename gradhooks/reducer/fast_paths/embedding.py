@@ -33,7 +33,12 @@ def is_watched(node: Node) -> bool:
 
 def _is_plain(tensor: torch.Tensor, kind: Kind) -> bool:
     ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
-    return ordinary and tensor.layout == torch.strided and (tensor.dtype, tensor.device) == kind
+    return (
+        ordinary
+        and tensor.numel() > 0
+        and tensor.layout == torch.strided
+        and (tensor.dtype, tensor.device) == kind
+    )
 
 
 def without(grads: Grads, position: int) -> Grads:

@@ -27,7 +27,7 @@ class ProductTap:
         if grad is None or node is None or operands is None or self._is_watched(node, operands[1]):
             return
         source, weight = operands
-        if not (grad.numel() and table.may_take(self._edge.accumulator, grad, source, weight)):
+        if not table.may_take(self._edge.accumulator, grad, source, weight):
             return
         self._multiply(*((source.t(), grad) if self._edge.transpose is None else (grad.t(), source)))
         self._skip = products.SkipWeightGradient(grad, source, weight)
