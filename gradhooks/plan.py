@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gradhooks.errors import ConfigError
+from gradhooks.text import escaped
 
 FORMAT = 1
 _MAX_FILE_BYTES = 64 << 20
@@ -60,15 +61,33 @@ class Plan:
             data = json.loads(Path(path).read_bytes())
             if data["format"] != FORMAT:
                 raise ValueError(f"it has format {data['format']}, and this release reads format {FORMAT}")
+            _check_buckets(data["buckets"])
             return cls.from_dict(data)
-        except (OSError, ValueError, RecursionError) as error:
+        except (OSError, ValueError, OverflowError, RecursionError) as error:
             raise ConfigError(f"{path}: cannot read this plan: {error}") from error
         except (KeyError, TypeError) as error:
             raise ConfigError(f"{path}: this is not a plan written by model.plan.save()") from error
 
 
+def _check_buckets(buckets: Any) -> None:
+    """Raise `ValueError` for stored buckets that would fit no model."""
+    if not isinstance(buckets, list):
+        raise ValueError('its "buckets" are not a list')
+    seen: set[str] = set()
+    for index, bucket in enumerate(buckets):
+        names, split = bucket["parameters"], bucket["split"]
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise ValueError(f'the "parameters" of bucket {index} are not a list of names')
+        if split and split not in ("tied", "rows"):
+            raise ValueError(f'the "split" of bucket {index} is not "tied", "rows" or null')
+        for name in names:
+            if name in seen:
+                raise ValueError(f"bucket {index} repeats the parameter {name!r}")
+            seen.add(name)
+
+
 def summarize(names: tuple[str, ...] | list[str], most: int = 6) -> str:
-    """The names, with the middle of a long list left out."""
+    """The names, fit to print, with the middle of a long list left out."""
     if len(names) <= most:
-        return ", ".join(names)
-    return f"{', '.join(names[: most - 1])}, ... {names[-1]} ({len(names)} in all)"
+        return escaped(", ".join(names))
+    return escaped(f"{', '.join(names[: most - 1])}, ... {names[-1]} ({len(names)} in all)")

@@ -12,6 +12,7 @@ from gradhooks.config import Config, plugins, to_dict, writing
 from gradhooks.config.layers import Layers, dotted
 from gradhooks.config.schema import KEYS
 from gradhooks.errors import ConfigError
+from gradhooks.text import escaped
 
 
 def check(
@@ -32,7 +33,7 @@ def check(
     layers.require_plan()
     _import_plugins(layers, file.parent)
     for message in [str(warning.message) for warning in caught] + _without_effect(layers, config):
-        print(f"warning: {message}", file=sys.stderr)
+        print(f"warning: {escaped(message)}", file=sys.stderr)
     tables = to_dict(config)
     print(json.dumps(tables, indent=2) if as_json else writing.dumps(tables).rstrip())
 

@@ -12,6 +12,7 @@ from gradhooks.config import files, values
 from gradhooks.config.keys import ConfigWarning, flatten, holds_options
 from gradhooks.config.schema import KEYS, SECTIONS, Config, StrategyConfig, WatchdogConfig
 from gradhooks.errors import ConfigError
+from gradhooks.plan import Plan
 
 ENVIRONMENT_VARIABLE = "GRADHOOKS_CONFIG"
 
@@ -96,10 +97,15 @@ class Layers:
         return _as_json(nest(_with_size_unit(self.given)))
 
     def require_plan(self) -> None:
-        """Raise unless each input file, such as a pinned plan, exists."""
+        """Raise unless each input file exists, and a pinned plan can be read."""
         for key, path in _input_files(self.given).items():
             if not os.path.isfile(path):
                 raise self.error(key, f"there is no file {path}.")
+        if plan := self.given.get("strategy.plan"):
+            try:
+                Plan.load(plan)
+            except ConfigError as error:
+                raise self.error("strategy.plan", str(error)) from None
 
 
 def load(

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
+from gradhooks.text import escaped
+
 MAX_SIZE = 1 << 40
 MAX_SECONDS = 365 * 86400
 
@@ -41,6 +43,7 @@ def show(value: Any) -> str:
     if isinstance(value, int) and value.bit_length() > 200:
         return "this number"
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, str | bool | None) else repr(value)
+    text = escaped(text)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
@@ -163,6 +166,9 @@ def text(value: Any) -> str:
         raise ValueError(
             f"{show(value)} holds a tab or another control character. Write a backslash as \\\\ or as /."
         )
+    # The other surrogates are how Python holds the bytes of a file name that is not UTF-8.
+    if re.search(r"[\ud800-\udc7f\udd00-\udfff]", line):
+        raise ValueError(f"{show(value)} holds half of a surrogate pair. Write the character itself.")
     return line
 
 

@@ -1,5 +1,7 @@
 """Figures and names as a reader sees them."""
 
+from gradhooks.text import escaped
+
 
 def ms(value: float) -> str:
     size = abs(value)
@@ -32,7 +34,4 @@ def count(number: int, noun: str) -> str:
 def printable(text: object, limit: int = 2000) -> str:
     """Text from a run folder, with anything that a terminal would obey written as an escape."""
     shown = str(text)
-    shown = shown if len(shown) <= limit else shown[: limit - 3] + "..."
-    if shown.isprintable():
-        return shown
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in shown)
+    return escaped(shown if len(shown) <= limit else shown[: limit - 3] + "...")

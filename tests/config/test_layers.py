@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -10,6 +11,13 @@ from typer.testing import CliRunner
 from gradhooks.cli import app
 from gradhooks.config import Config, combine, first_difference, load, plugins, to_dict
 from gradhooks.errors import ConfigError
+
+BUCKET = {"bytes": 4, "parameters": ["weight"], "split": None}
+
+
+def plan_of(*buckets):
+    return json.dumps({"format": 1, "strategy": "auto", "buckets": buckets})
+
 
 PLUGIN = "class Halves:\n    def buckets(self, parameters, link): ...\n"
 
@@ -55,7 +63,7 @@ def test_bad_settings(setting):
 
 
 def test_a_plan_is_relative_to_its_config(write, monkeypatch, tmp_path):
-    plan, other = write("job/plan.json", "{}"), write("plan.json", "{}")
+    plan, other = write("job/plan.json", plan_of(BUCKET)), write("plan.json", plan_of(BUCKET))
     write("job/a.toml", 'strategy.plan = "plan.json"')
     monkeypatch.chdir(tmp_path)
     assert load("job/a.toml").strategy.plan == combine("job/a.toml", [])["strategy"]["plan"] == str(plan)
@@ -107,11 +115,12 @@ def test_check_prints_the_config_and_warnings(write):
     [
         ("strategy=auto", []),
         ("strategy=size", ["strategy.split_embeddings", "strategy.early_products"]),
-        ("strategy.plan=a.toml", ["strategy.split_embeddings"]),
+        ("strategy.plan=plan.json", ["strategy.split_embeddings"]),
     ],
 )
 def test_check_knows_who_reads_a_key(write, monkeypatch, tmp_path, setting, unused):
     write("a.toml", "[strategy]\nsplit_embeddings = false\nearly_products = false")
+    write("plan.json", plan_of(BUCKET))
     monkeypatch.chdir(tmp_path)
     result = CliRunner().invoke(app, ["check", "a.toml", "--set", setting])
     assert tomllib.loads(result.stdout)["strategy"]["early_products"] is False
@@ -126,3 +135,64 @@ def test_check_fails_with_no_traceback_and_no_torch(write):
     assert done.returncode == 2
     assert f"{path}: codec.name: cannot load" in done.stderr
     assert "Traceback" not in done.stderr and " torch\n" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (plan_of(BUCKET)[:-5], "cannot read this plan"),
+        ("{}", "not a plan"),
+        ('{"format": 2}', "format 2"),
+        ('{"format": 1, "strategy": "auto", "buckets": {}}', "are not a list"),
+        (plan_of("weight"), "not a plan"),
+        (plan_of({"parameters": ["weight"]}), "not a plan"),
+        (plan_of(BUCKET | {"parameters": "weight"}), "not a list of names"),
+        (plan_of(BUCKET | {"parameters": [["weight"]]}), "not a list of names"),
+        (plan_of(BUCKET | {"split": "columns"}), '"split" of bucket 0'),
+        (plan_of(BUCKET | {"bytes": float("inf")}), "cannot read this plan"),
+        (plan_of(BUCKET, BUCKET), "bucket 1 repeats the parameter 'weight'"),
+    ],
+)
+def test_check_and_the_launchers_refuse_a_broken_plan(write, text, message):
+    write("plan.json", text)
+    path = write("a.toml", 'strategy.plan = "plan.json"')
+    with pytest.raises(ConfigError, match=f"a.toml: strategy.plan: .*plan.json: .*{message}"):
+        CliRunner().invoke(app, ["check", str(path)], catch_exceptions=False)
+    with pytest.raises(ConfigError, match=message):
+        combine(path, [])
+
+
+@pytest.mark.parametrize(
+    "key", ["strategy.plan", "strategy.groups", "telemetry.dir", "telemetry.prometheus_host"]
+)
+def test_half_of_a_surrogate_pair_is_refused(key):
+    with pytest.raises(ConfigError, match=rf'{key}: "a\\ud83d" holds half of a surrogate pair'):
+        load({key: "a\ud83d"})
+
+
+def checked(path, encoding="utf-8"):
+    command, env = [sys.executable, "-m", "gradhooks", "check", path], {"PYTHONIOENCODING": encoding}
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
+    assert (done.stdout + done.stderr).replace("\n", "").isprintable()
+    return done
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+def test_check_prints_any_text_that_a_config_may_hold(write, encoding):
+    folder = os.fsdecode(b"caf\xe9")
+    write(f"{folder}/plan.json", plan_of(BUCKET))
+    config = {
+        "strategy.plan": "plan.json",
+        "telemetry.dir": "\u65e5\x9b2J",
+        "codec.options": {"\ud83d": "\x1b"},
+    }
+    done = checked(write(f"{folder}/a.json", json.dumps(config)), encoding)
+    assert done.returncode == 0, done.stderr
+    assert r"caf\udce9/plan.json" in done.stdout and r'{"\ud83d" = "\u001b"}' in done.stdout
+    assert tomllib.loads(re.search("^dir = .*", done.stdout, re.MULTILINE)[0]) == {"dir": "\u65e5\x9b2J"}
+
+
+@pytest.mark.parametrize(("text", "status"), [("overlap = 7", 2), ("strategy.depth = 2", 0)])
+def test_checks_errors_and_warnings_hold_no_control_characters(write, text, status):
+    done = checked(write("a\x1b[2J.toml", text))
+    assert done.returncode == status and r"a\x1b[2J.toml" in done.stderr

@@ -143,6 +143,15 @@ def test_a_plan_is_a_table():
     assert lines[1].split() == ["0", "510", "head.bias,", "head.weight"]
 
 
+@pytest.mark.parametrize("count", [1, 9])
+def test_a_plans_table_shows_control_characters_as_escapes(count):
+    parameters = [ParameterInfo(f"\u5c42\x1b[2J\n\x9b\ud83d{n}", 4) for n in range(count)]
+    plan = make_plan(StrategyConfig(name="single"), parameters)
+    _, row = str(plan).splitlines()
+    assert row.isprintable() and "\u5c42" + rf"\x1b[2J\n\x9b\ud83d{count - 1}" in row
+    assert plan.buckets[0].names == tuple(parameter.name for parameter in parameters)
+
+
 def test_a_format_1_plan_is_pinned(tmp_path):
     buckets = [
         {"bytes": 500, "parameters": NAMES[1:2], "split": "tied"},

@@ -55,7 +55,7 @@ def test_nodes_get_the_folder_the_config_chosen_variables_and_their_gpus(cluster
     (project / "src" / "words.txt").write_text("data")
     (project / "src" / ".git").mkdir()
     (project / "src" / ".git" / "HEAD").write_text("left behind")
-    (project / "plan.json").write_text('{"pinned": true}')
+    (project / "plan.json").write_text(plan := '{"format": 1, "strategy": "pinned", "buckets": []}')
     env = cluster.token | {"MY_A": "1", "MY_B": "2", "SECRET": "3"}
     flags = [
         "--nproc-per-node=2,1",
@@ -81,7 +81,7 @@ def test_nodes_get_the_folder_the_config_chosen_variables_and_their_gpus(cluster
             None,
         ]
         assert "src/words.txt" in rank["files"] and "src/.git" not in rank["files"]
-        assert rank["plan"] == '{"pinned": true}'
+        assert rank["plan"] == plan
         assert json.loads((project / "run" / f"rank-{number}.jsonl").read_text())["host"] == rank["host"]
         assert f"{rank['cwd']} on {rank['host']}" in job.stderr
         assert cluster.workers[rank["host"]].shell(f"cat {rank['cwd']}/model.txt") == "weights"
