@@ -1,6 +1,5 @@
 """Each private torch name that the reducer uses still does what it relies on."""
 
-import inspect
 import sys
 import threading
 
@@ -111,8 +110,22 @@ def test_a_backend_of_our_own(run):
     run(2, _backend)
 
 
-def test_a_synchronous_collective_is_one_with_async_op_off():
-    assert "opts.asyncOp = async_op" in inspect.getsource(dist.all_reduce)
+def _synchronous(rank, world):
+    store = dist.PrefixStore("synchronous", dist.group.WORLD.get_group_store())
+    backend, sums = distributed.nccl_backend(store, dist.group.WORLD, 60), []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(2):  # the first call connects, and blocks the host
+            value = torch.full((1 << 20,), rank + 1.0, device="cuda")
+            distributed.all_reduce(backend, value, False)
+            sums.append(value.mean())  # on the simulator, a race unless the collective was on this stream
+        sums = [each.item() for each in sums]
+    backend.shutdown()
+    return sums
+
+
+@pytest.mark.gpu
+def test_a_synchronous_collective_is_ordered_on_the_current_stream_with_no_wait(run_nccl):
+    assert run_nccl(2, _synchronous) == [[3, 3]] * 2
 
 
 def test_ddps_private_names():

@@ -1,11 +1,10 @@
 """Each wait between streams, and each `record_stream`, is needed: without it the simulator finds a race."""
 
-import ast
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
-import pytest
 import torch
 from torch import nn
 
@@ -16,12 +15,6 @@ from tests.cudasim.support import ONLY_SIMULATED, fresh_ranks
 pytestmark = ONLY_SIMULATED
 PACKAGE = Path(gradhooks.__file__).parent
 METHODS = {"wait_stream": torch.cuda.Stream, "wait_event": torch.cuda.Stream, "record_stream": torch.Tensor}
-CALLS = [
-    (node.func.attr, str(path.relative_to(PACKAGE)), node.lineno)
-    for path in sorted(PACKAGE.rglob("*.py"))
-    for node in ast.walk(ast.parse(path.read_text()))
-    if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in METHODS
-]
 
 
 class Late(torch.autograd.Function):
@@ -55,19 +48,33 @@ class Branches(nn.Module):
         return main + branch
 
 
-def _train(rank, world, dropped):
+def _watch(method, calls, dropped):
+    original = getattr(METHODS[method], method)
+
+    def unless_dropped(*args):
+        caller = sys._getframe(1)
+        call = method, caller.f_code.co_filename, caller.f_lineno
+        if Path(call[1]).is_relative_to(PACKAGE):
+            calls.add(call)
+        if call != dropped:
+            original(*args)
+
+    return mock.patch.object(METHODS[method], method, unless_dropped)
+
+
+def _calls_made(rank, world, dropped=None):
+    """Train without the call at one place. Returns each place from which gradhooks made one."""
+    calls = set()
+    with ExitStack() as stack:
+        for method in METHODS:
+            stack.enter_context(_watch(method, calls, dropped))
+        _train(rank, world)
+    return calls
+
+
+def _train(rank, world):
     config = {"strategy": {"name": "groups", "groups": [["main", "branch"]]}}
     model, other = gradhooks.DataParallel(Branches().cuda(), config=config), torch.cuda.Stream()
-    if dropped:
-        method, path, line = dropped
-        original = getattr(METHODS[method], method)
-
-        def unless_dropped(*args):
-            caller = sys._getframe(1)
-            if (caller.f_code.co_filename, caller.f_lineno) != (str(PACKAGE / path), line):
-                original(*args)
-
-        mock.patch.object(METHODS[method], method, unless_dropped).start()
     for step in range(3):
         inputs = [batch(r, step, device="cuda") for r in range(world)]
 
@@ -82,10 +89,13 @@ def _train(rank, world, dropped):
 
 
 def test_with_every_wait_there_is_no_race(run_nccl):
-    run_nccl(2, _train, None)
+    run_nccl(2, _train)
 
 
-@pytest.mark.parametrize("call", CALLS, ids=lambda call: "{}-{}:{}".format(*call))
-def test_without_any_one_there_is(call):
+def test_without_any_one_there_is():
     with fresh_ranks(1) as ranks:
-        assert "cudasim: race" in ranks.outcomes(_train, call)[0].output
+        (calls,) = ranks.run(_calls_made)
+    assert {method for method, _, _ in calls} == set(METHODS)
+    for call in sorted(calls):
+        with fresh_ranks(1) as ranks:
+            assert "cudasim: race" in ranks.outcomes(_calls_made, call)[0].output, call
