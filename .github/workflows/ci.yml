@@ -14,14 +14,24 @@ concurrency:
 
 jobs:
   test:
+    name: Python ${{ matrix.python }}, torch ${{ matrix.torch || 'default, lint and the simulator' }}
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.11", torch: "" }
+          - { python: "3.11", torch: "2.11.0" }
+          - { python: "3.11", torch: "2.16.0" }
+          - { python: "3.14", torch: "2.16.0" } # the newest Python that Ray has wheels for
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     container:
-      image: python:3.11-bookworm
+      image: python:${{ matrix.python }}-bookworm
       # The cluster and slow-link tests make network namespaces.
       options: --privileged --init --shm-size 2g
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      TORCH: ${{ matrix.torch }}
     steps:
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
