@@ -6,13 +6,45 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node, get_gradient_edge
 
-foreach_copy: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
-foreach_zero: Callable[[Sequence[torch.Tensor]], object] = torch._foreach_zero_  # type: ignore[assignment]
-unflatten: Callable[[torch.Tensor, list[torch.Tensor]], list[torch.Tensor]] = (
-    torch._utils._unflatten_dense_tensors
+from gradhooks._torch.names import find, needs, private
+
+Tensors = Sequence[torch.Tensor]
+
+
+def _copy_each(targets: Tensors, sources: Tensors) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+def _zero_each(tensors: Tensors) -> None:
+    for tensor in tensors:
+        tensor.zero_()
+
+
+def _concatenate(tensors: Tensors) -> torch.Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def _split_like(flat: torch.Tensor, tensors: Tensors) -> list[torch.Tensor]:
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+foreach_copy: Callable[[Tensors, Tensors], object] = find("torch:foreach.copy_") or private(
+    "torch:_foreach_copy_", _copy_each
+)
+foreach_zero: Callable[[Tensors], object] = find("torch:foreach.zero_") or private(
+    "torch:_foreach_zero_", _zero_each
+)
+unflatten: Callable[[torch.Tensor, list[torch.Tensor]], list[torch.Tensor]] = private(
+    "torch._utils:_unflatten_dense_tensors", _split_like
+)
+_queue_callback = find("torch.autograd.graph:queue_callback") or private(
+    "torch.autograd:Variable._execution_engine.queue_callback"
 )
 
 
+@needs("torch._utils:_flatten_dense_tensors", otherwise=_concatenate)
 def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
     """The tensors' values one after another, in new memory. `unflatten` gives views of it in their shapes."""
     flat = torch._utils._flatten_dense_tensors(tensors)
@@ -21,18 +53,21 @@ def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 def queue_callback(callback: Callable[[], None]) -> None:
     """Run `callback` when the innermost running backward ends. It is dropped if that backward raises."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    _queue_callback(callback)
 
 
+@needs("torch._C:_current_autograd_node")
 def current_node() -> Node | None:
     """The node being run. In an end callback, the node of an outer backward that started this one."""
     return torch._C._current_autograd_node()
 
 
+@needs("torch._C:_current_graph_task_id")
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+@needs("torch._C:_will_engine_execute_node")
 def will_accumulate(node: Node) -> bool:
     """Whether the innermost running backward will add to this leaf's `.grad`."""
     try:
@@ -41,12 +76,14 @@ def will_accumulate(node: Node) -> bool:
         return False
 
 
+@needs("torch._C:DisableTorchFunction")
 def accumulator(parameter: torch.Tensor) -> Node:
     """The node that adds to this leaf's `.grad`. Finding it takes an op, which op hooks must not see."""
     with torch._C.DisableTorchFunction():
         return get_gradient_edge(parameter).node
 
 
+@needs("torch._C:_functions.AccumulateGrad")
 def is_accumulator(node: Node) -> bool:
     return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
@@ -55,37 +92,52 @@ def node_hooks(node: Node) -> list[object]:
     """The Python hooks that run before and after this node. Only a handle leads to their tables."""
     hooks: list[object] = []
     for handle in (node.register_prehook(print), node.register_hook(print)):
-        table: Any = handle.hooks_dict_ref()
+        # A table that cannot be read may hold anything, so it counts as one hook of the user's.
+        table: Any = handle.hooks_dict_ref() if hasattr(handle, "hooks_dict_ref") else {0: print}
         handle.remove()
         hooks += table.values()
     return hooks
 
 
+@needs("torch:Tensor._post_accumulate_grad_hooks")
 def post_accumulate_hooks(parameter: torch.Tensor) -> dict[int, Any]:
     """The live table of the tensor's post-accumulate hooks, which run in insertion order."""
     hooks = parameter._post_accumulate_grad_hooks
     return {} if hooks is None else hooks
 
 
+@needs("torch:Tensor._backward_hooks", otherwise=lambda tensor: True)
 def has_grad_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+@needs("torch._C:_storage_Use_Count", "torch:UntypedStorage._cdata")
 def storage_owners(tensor: torch.Tensor) -> int:
     """How many tensors share this one's memory, plus a constant."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
+@needs("torch:Tensor._version")
 def version(tensor: torch.Tensor) -> int:
     """A counter that in-place operations raise."""
     return 0 if tensor.is_inference() else tensor._version
 
 
+@needs("torch:Tensor._indices", "torch:Tensor._values")
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """A COO tensor's indices and values, coalesced or not."""
     return tensor._indices(), tensor._values()
 
 
+@needs(
+    *(
+        f"torch._C:_functions.EmbeddingBackward0._saved_{name}"
+        for name in ("sparse", "scale_grad_by_freq", "indices", "padding_idx")
+    ),
+    "torch._C:_functions.EmbeddingBackward0._raw_saved_indices",
+    "torch._C:_autograd.SavedTensor.unpack_hook",
+    otherwise=lambda node: False,
+)
 def is_plain_lookup(node: Any) -> bool:
     """Whether `node` is a lookup whose gradient is just its rows, and whose indices are at hand."""
     return (

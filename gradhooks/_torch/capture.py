@@ -4,31 +4,37 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+
+from gradhooks._torch.names import private
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_disable_dynamo = private("torch:_disable_dynamo", torch.compiler.disable)
+_is_fx_tracing = private("torch.fx._symbolic_trace:is_fx_symbolic_tracing")
+
+# Before torch 2.13, Dynamo may take is_exporting() to be true under a plain torch.compile too.
+_READS_FLAG = torch.__version__ < "2.13"
 
 
 def recorder() -> str | None:
     """The name of the tool that is recording a graph which will later run without Python's hooks."""
-    # Not is_exporting(), which Dynamo in torch 2.11 takes to be true under a plain torch.compile too.
-    if torch.compiler._is_exporting_flag:
+    if torch.compiler._is_exporting_flag if _READS_FLAG else torch.compiler.is_exporting():
         return "torch.export"
     if torch.compiler.is_dynamo_compiling():
         return None
     if torch.jit.is_tracing():
         return "torch.jit.trace"
-    return "torch.fx.symbolic_trace" if is_fx_symbolic_tracing() else None
+    return "torch.fx.symbolic_trace" if _is_fx_tracing() else None
 
 
 def never_compiled(function: F) -> F:
     """`torch.compiler.disable`, which imports Dynamo at the first call and not before."""
-    return cast(F, torch._disable_dynamo(function))
+    return cast(F, _disable_dynamo(function))
 
 
 def compiles_callees_only(function: F) -> F:
     """Like `never_compiled`, but Dynamo may still compile what `function` calls."""
-    return cast(F, torch._disable_dynamo(function, recursive=False))
+    return cast(F, _disable_dynamo(function, recursive=False))
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:

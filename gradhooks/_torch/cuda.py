@@ -7,20 +7,30 @@ from typing import Any
 
 import torch
 
+from gradhooks._torch.names import needs, private
+
 StreamKey = tuple[int, int, int]
 _RELAXED = 2  # cudaStreamCaptureModeRelaxed
 
 
+def _stream_key(device: int) -> StreamKey:
+    stream = torch.cuda.current_stream(device)
+    return stream.stream_id, stream.device_index, stream.device_type
+
+
 def stream_key_reader() -> Callable[[int], StreamKey]:
     """Names a device's current stream, in a twentieth of the time of `torch.cuda.current_stream`."""
-    return torch._C._cuda_getCurrentStream
+    return private("torch._C:_cuda_getCurrentStream", _stream_key)
 
 
 def stream_handle_reader() -> Callable[[int], int]:
     """Gives the address of a device's current stream, which is cheaper still to get and to compare."""
-    return torch._C._cuda_getCurrentRawStream
+    return private(
+        "torch._C:_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+    )
 
 
+@needs("torch.cuda:_sleep")
 def spin(cycles: int) -> None:
     """Queue a kernel on the current stream that does nothing for this many of the GPU's clock cycles."""
     torch.cuda._sleep(cycles)

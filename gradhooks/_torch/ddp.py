@@ -5,15 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
+
+from gradhooks._torch.names import lacking, needs, private
+
+_ACTIVE = "torch.nn.parallel:DistributedDataParallel._active_ddp_module"
+_to_kwargs = private("torch.distributed.utils:_to_kwargs")
+_tree_map_only = private("torch.utils._pytree:tree_map_only")
 
 
+@needs(_ACTIVE)
 def active_ddp() -> Any:
     return DistributedDataParallel._active_ddp_module
 
 
+@needs(_ACTIVE)
 def set_active_ddp(module: Any) -> Any:
     """While one is set, Dynamo cuts graphs every `module.bucket_bytes_cap` bytes. Returns the last one."""
     previous, DistributedDataParallel._active_ddp_module = DistributedDataParallel._active_ddp_module, module
@@ -22,7 +28,10 @@ def set_active_ddp(module: Any) -> Any:
 
 def compiled_autograd_is_on() -> bool:
     module = sys.modules.get("torch._dynamo.compiled_autograd")
-    return module is not None and (module.compiled_autograd_enabled or module.in_compiled_autograd_region)
+    try:
+        return module is not None and (module.compiled_autograd_enabled or module.in_compiled_autograd_region)
+    except AttributeError as error:  # to look sooner would import Dynamo
+        raise lacking(f"torch._dynamo.compiled_autograd:{error.name}") from None
 
 
 def inputs_to_device(args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> tuple[Any, Any]:
@@ -31,13 +40,17 @@ def inputs_to_device(args: tuple[Any, ...], kwargs: dict[str, Any], device: torc
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    return tree_map_only(torch.Tensor, function, value)
+    return _tree_map_only(torch.Tensor, function, value)
 
 
 def ignored_names(module: torch.nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+@needs(
+    "torch.distributed.algorithms.join:_JoinConfig.enable",
+    "torch.distributed.algorithms.join:_JoinConfig.throw_on_early_termination",
+)
 def join_settings(joinable: Any) -> tuple[bool, bool]:
     """Whether the last `Join` around `joinable` was enabled, and whether it throws on early termination."""
     return joinable._join_config.enable, joinable._join_config.throw_on_early_termination
@@ -48,6 +61,7 @@ class plain_torch:
 
     __slots__ = ("_functions", "_grad")
 
+    @needs("torch._C:DisableTorchFunction", "torch._C:_set_grad_enabled")
     def __enter__(self) -> None:
         self._functions = torch._C.DisableTorchFunction()
         self._functions.__enter__()

@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import AllgatherOptions
 from torch.distributed import distributed_c10d
+
+from gradhooks._torch.names import needs, private
 
 Backend = Any
 Work = Any
+AllgatherOptions = private("torch._C._distributed_c10d:AllgatherOptions")
+_GlooOptions = private("torch.distributed:ProcessGroupGloo._Options")
 
 # The watchdog decides when a wait has been too long, and can say why.
 _NO_TIMEOUT = timedelta(days=20)
@@ -23,11 +26,12 @@ def gloo_backend(store: dist.Store, rank: int, world: int, interface: str | None
     gloo: Any = dist.ProcessGroupGloo
     if interface is None:
         return gloo(store, rank, world, _NO_TIMEOUT)
-    options = gloo._Options()
+    options = _GlooOptions()
     options._timeout, options._devices = _NO_TIMEOUT, [gloo.create_device(interface=interface)]
     return gloo(store, rank, world, options)
 
 
+@needs("torch.distributed:ProcessGroup._get_backend")
 def nccl_backend(store: dist.Store, group: dist.ProcessGroup, timeout: float) -> Backend:
     """One like the group's own, in class and options, on a communicator of its own."""
     theirs: Any = group._get_backend(torch.device("cuda"))
@@ -55,6 +59,7 @@ class _Ranks(dict[int, int]):
     """A plain dict cannot be the target of a weak reference."""
 
 
+@needs("torch.distributed.distributed_c10d:_world.pg_group_ranks")
 def on_destroy(group: dist.ProcessGroup, callback: Callable[[], object]) -> None:
     """Call `callback` inside `destroy_process_group()`, whoever still holds the group.
 
@@ -71,6 +76,7 @@ def keep_for_ever(backend: Backend) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
 
 
+@needs("torch.distributed:ProcessGroup._get_sequence_number_for_group")
 def collectives_issued(group: dist.ProcessGroup) -> int:
     return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
 
@@ -95,7 +101,8 @@ def all_reduce(backend: Backend, tensor: torch.Tensor, asynchronous: bool, avera
 
 
 def all_gather(backend: Backend, out: torch.Tensor, tensor: torch.Tensor, asynchronous: bool) -> Work:
-    return backend._allgather_base(out, tensor, _with(AllgatherOptions(), asynchronous))
+    gather = getattr(backend, "all_gather_single", None) or backend._allgather_base  # its name in older torch
+    return gather(out, tensor, _with(AllgatherOptions(), asynchronous))
 
 
 def all_to_all(backend: Backend, out: torch.Tensor, tensor: torch.Tensor, asynchronous: bool) -> Work:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from torch.fx import GraphModule, Node
 
+from gradhooks._torch.names import lacking
+
 CREATE = "_create_node_hooks"
 ERASE = "_erase_node_hooks"
 
@@ -11,6 +13,8 @@ ERASE = "_erase_node_hooks"
 
 
 def add(graph_module: GraphModule, event: str, hook: Callable[[Node], object]) -> None:
+    if not hasattr(graph_module, event):
+        raise lacking(f"torch.fx:GraphModule.{event}")
     setattr(graph_module, event, [*getattr(graph_module, event), hook])
 
 

@@ -5,7 +5,11 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import Node
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradhooks._torch.names import find, needs
+
+_MODE = "torch.utils._python_dispatch:TorchDispatchMode"
+TorchDispatchMode: Any = find(_MODE) or object
 
 # For each kind of node: the position of the weight among its outputs, and its name for the input.
 _KINDS = {"MmBackward0": (1, "self"), "AddmmBackward0": (2, "mat1")}
@@ -25,6 +29,21 @@ class WeightEdge:
         return self.accumulator.variable
 
 
+# With no edge, nothing else in this file is called.
+@needs(
+    _MODE,
+    "torch._C:_len_torch_dispatch_stack",
+    "torch._C:_push_on_torch_dispatch_stack",
+    "torch._C:_pop_torch_dispatch_stack",
+    "torch._C:_functions.AddmmBackward0._saved_alpha",
+    *(
+        f"torch._C:_functions.{kind}.{prefix}_{operand}"
+        for kind, (_, source) in _KINDS.items()
+        for operand in (source, "mat2")
+        for prefix in ("_saved", "_raw_saved")
+    ),
+    otherwise=lambda node: None,
+)
 def weight_edge(node: Node) -> WeightEdge | None:
     """None unless `node` multiplies by a leaf or its transpose, as `F.linear`, `matmul` and `addmm` do."""
     kind = _KINDS.get(type(node).__name__)

@@ -107,6 +107,8 @@ def _captured(rank, world, device, kind):
 
 @pytest.mark.parametrize("kind", ["fx", "jit", "export"])
 def test_a_captured_module_trains(run_on, kind):
+    if kind == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no torch.jit.trace")
     run_on(2, _captured, kind)
 
 

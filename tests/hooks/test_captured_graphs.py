@@ -12,6 +12,7 @@ from tests.hooks.test_tracing import logger
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 X = torch.ones(1, 2)
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 
 
 @pytest.fixture(autouse=True)
@@ -54,9 +55,10 @@ OPS = {
         n.target for n in torch.export.export(net, (X,), strict=True).graph.nodes
     ],
 }
+TOOLS = [pytest.param(tool, marks=[needs_jit] if tool == "torch.jit.trace" else []) for tool in OPS]
 
 
-@pytest.mark.parametrize("tool", OPS)
+@pytest.mark.parametrize("tool", TOOLS)
 def test_hooks_inside_forward_leave_nothing_in_the_graph_and_say_so(tool):
     with add_tracer(ProfilerTracer), pytest.warns(UserWarning) as caught:
         hooked = OPS[tool](Hooked())
@@ -67,7 +69,7 @@ def test_hooks_inside_forward_leave_nothing_in_the_graph_and_say_so(tool):
 
 
 @pytest.mark.filterwarnings("ignore:gradhooks")
-@pytest.mark.parametrize("tool", OPS)
+@pytest.mark.parametrize("tool", TOOLS)
 def test_hooks_from_outside_leave_nothing_in_the_graph(tool):
     net = Plain()
     plain = OPS[tool](net)
@@ -82,6 +84,7 @@ def test_op_hooks_work_on_traced_and_exported_modules():
         assert len(log.calls) == 4
 
 
+@needs_jit
 def test_op_hooks_say_that_they_miss_torchscript():
     module = torch.jit.trace(Plain(), X)
     with use_hooks(Log()), pytest.warns(UserWarning, match="TorchScript"):
