@@ -60,7 +60,7 @@ class Plan:
                 raise ValueError(f"it is larger than {_MAX_FILE_BYTES >> 20} MiB")
             data = json.loads(Path(path).read_bytes())
             if data["format"] != FORMAT:
-                raise ValueError(f"it has format {data['format']}, and this release reads format {FORMAT}")
+                raise ValueError(f"it has format {data['format']!r}, and this release reads format {FORMAT}")
             _check_buckets(data["buckets"])
             return cls.from_dict(data)
         except (OSError, ValueError, OverflowError, RecursionError) as error:
