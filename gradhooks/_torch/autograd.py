@@ -159,21 +159,31 @@ def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers, module._modules
 
 
+@needs("torch:Tensor._use_count")
 def is_shared(tensor: torch.Tensor) -> bool:
     """Whether a graph has saved this tensor, or another one shares its memory."""
     holders: int = tensor._use_count()  # type: ignore[attr-defined]
     return holders > 1 or storage_owners(tensor) > storage_owners(torch.empty(1, device="cpu"))
 
 
+@needs("torch:Tensor._cdata")
 def identity(tensor: torch.Tensor) -> int:
     """Changes under `torch.utils.swap_tensors`, which leaves the tensor's hooks with the other one."""
     return tensor._cdata
 
 
+@needs("torch:Tensor._post_accumulate_grad_hooks")
 def reattach_post_accumulate_hooks(parameter: torch.Tensor) -> None:
     parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
 
 
+@needs(
+    "torch._C:_len_torch_dispatch_stack",
+    "torch._C:_len_torch_function_stack",
+    "torch._C:_are_functorch_transforms_active",
+    "torch.autograd.forward_ad:_current_level",
+    otherwise=lambda device_type: False,
+)
 def modes_are_plain(device_type: str) -> bool:
     """Whether nothing stands between a backward node and its kernels, or inspects what it returns."""
     return not (
@@ -187,6 +197,7 @@ def modes_are_plain(device_type: str) -> bool:
     )
 
 
+@needs("torch._C:_current_graph_task_id")
 def backward_id() -> int:
     """Of the innermost running backward."""
     return torch._C._current_graph_task_id()

@@ -42,6 +42,13 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return dict(module.named_children()).get("_orig_mod", module)
 
 
+@needs(
+    *(
+        f"torch._C:_dynamo.eval_frame.{name}"
+        for name in ("_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy")
+    ),
+    otherwise=never_compiled,
+)
 def hidden_from_dynamo(function: F) -> F:
     """Like `never_compiled`, at no cost for each call. For hooks, since backward may run in compiled code."""
     frames: Any = torch._C._dynamo.eval_frame

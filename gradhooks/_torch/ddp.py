@@ -78,6 +78,7 @@ def is_ignored(name: str, ignored: set[str]) -> bool:
     return bool(ignored) and not ignored.isdisjoint((name, f".{name}", name.replace("_orig_mod.", "")))
 
 
+@needs("torch.autograd:_unsafe_preserve_version_counter")
 def preserving_versions(tensors: list[torch.Tensor]) -> Any:
     """A block in which these may be written without making a graph that saved them raise."""
     return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))

@@ -5,7 +5,14 @@ from functools import partial
 
 import torch
 
+from gradhooks._torch.names import needs
 
+
+@needs(
+    "torch.autograd:_profiler_enabled",
+    "torch.profiler:record_function._call_end_callbacks_on_future",
+    otherwise=lambda: False,
+)
 def profiler_is_on() -> bool:
     return torch.autograd._profiler_enabled()
 

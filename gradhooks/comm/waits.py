@@ -13,17 +13,21 @@ from gradhooks.comm.transport import POLL_SECONDS, ConnectionLost
 from gradhooks.errors import GradhooksError
 from gradhooks.telemetry import flush_all
 from gradhooks.telemetry.events import report
+from gradhooks.text import escaped_lines
 
 _Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Fault:
     """Why the job cannot go on, and the global ranks to blame."""
 
     kind: type[GradhooksError]
     message: str
     ranks: list[int]
+
+    def __post_init__(self) -> None:
+        self.message = escaped_lines(self.message)  # it may quote names, or a peer's error
 
 
 class Excuse(Enum):

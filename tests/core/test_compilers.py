@@ -130,3 +130,21 @@ def _compiled_autograd(rank, world):
 
 def test_compiled_autograd_is_refused(run):
     run(2, _compiled_autograd)
+
+
+def _backward_in_compiled_code(rank, world):
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    model = gradhooks.DataParallel(torch.nn.Linear(1, 1, bias=False))
+    step = torch.compile(lambda x: model(x).sum().backward(), backend="eager")
+    before = counters["frames"]["total"]
+    for _ in range(12):
+        model.zero_grad()
+        step(torch.tensor([1.0 + 2 * rank]))
+    return model.module.weight.grad.item(), counters["frames"]["total"] - before
+
+
+def test_dynamo_leaves_our_hooks_alone_when_backward_is_called_from_compiled_code(run):
+    for gradient, frames in run(2, _backward_in_compiled_code):
+        assert gradient == 2 and frames < 10
