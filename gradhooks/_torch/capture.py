@@ -5,7 +5,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from gradhooks._torch.names import private
+from gradhooks._torch.names import needs, private
 
 F = TypeVar("F", bound=Callable[..., Any])
 

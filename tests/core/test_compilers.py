@@ -133,18 +133,18 @@ def test_compiled_autograd_is_refused(run):
 
 
 def _backward_in_compiled_code(rank, world):
-    from torch._dynamo.utils import counters
+    from torch._dynamo.convert_frame import register_bytecode_hook
 
     torch.compiler.reset()
-    model = gradhooks.DataParallel(torch.nn.Linear(1, 1, bias=False))
+    model, compiled = gradhooks.DataParallel(torch.nn.Linear(1, 1, bias=False)), set()
     step = torch.compile(lambda x: model(x).sum().backward(), backend="eager")
-    before = counters["frames"]["total"]
-    for _ in range(12):
-        model.zero_grad()
-        step(torch.tensor([1.0 + 2 * rank]))
-    return model.module.weight.grad.item(), counters["frames"]["total"] - before
+    with register_bytecode_hook(lambda code, _: compiled.add((code.co_filename, code.co_name))):
+        for _ in range(12):
+            model.zero_grad()
+            step(torch.tensor([1.0 + 2 * rank]))
+    ours = {name for file, name in compiled if file.startswith(gradhooks.__path__[0])}
+    return model.module.weight.grad.item(), ours
 
 
 def test_dynamo_leaves_our_hooks_alone_when_backward_is_called_from_compiled_code(run):
-    for gradient, frames in run(2, _backward_in_compiled_code):
-        assert gradient == 2 and frames < 10
+    assert run(2, _backward_in_compiled_code) == [(2, {"call"})] * 2
