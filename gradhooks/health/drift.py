@@ -51,6 +51,7 @@ class _Check:
     groups: list[list[str]] = field(default_factory=list)
     sums: Readback | None = None  # under CUDA they reach the host some steps later, at each rank's pace
     copies: Weights | None = None
+    patience: int = 200  # chances to look that it lets pass, in case the optimizer never steps again
 
 
 class DriftCheck:
@@ -60,11 +61,12 @@ class DriftCheck:
         self._mark: list[int] = []  # changes when the weights are updated
         self.lone_updates = 0  # since the last synchronised backward
         self._check: _Check | None = None
-        self._warned = False
+        self._has_optimizer = self._warned = False
         _count_optimizer_steps()
 
     def optimizer_stepped(self, optimizer: object) -> None:
         self._optimizer_steps[id(optimizer)] += 1
+        self._has_optimizer = True
 
     def restart_count(self, parameters: Sequence[torch.Tensor]) -> int:
         """At each backward. Returns how often the busiest optimizer has stepped since the last."""
@@ -93,9 +95,16 @@ class DriftCheck:
     def cancel(self) -> None:
         self._check = None
 
-    @property
-    def wants_to_look(self) -> bool:
-        return self._check is not None and self._check.sums is None and self._check.copies is None
+    def wants_to_look(self, stepped: bool = False) -> bool:
+        """At a forward after an update, or at the end of a backward, before which an optimizer `stepped`.
+
+        Where there is an optimizer, only its step shows that the weights are at rest.
+        """
+        check = self._check
+        if check is None or check.sums is not None or check.copies is not None:
+            return False
+        check.patience -= 1
+        return bool(stepped or self._optimizer_steps) or not self._has_optimizer or check.patience < 0
 
     def look(self, weights: Weights, clock: Clock) -> None:
         """Best just after an update: before one, a method such as SAM may have moved each rank's weights."""

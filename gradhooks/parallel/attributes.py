@@ -24,8 +24,8 @@ class Shared:
 class Yielding(Generic[_Value]):
     """A property that DDP lacks, under a name that models use too, such as `config`.
 
-    It gives way to a value that is assigned to the wrapper, and to the model's own attribute where the code
-    was written for DDP: in a subclass that forwards attributes, or under `replace_ddp`.
+    It gives way to a value that is assigned to the wrapper, and in a subclass that forwards attributes, to
+    the model's own.
     """
 
     def __init__(self, getter: Callable[[Any], _Value]) -> None:
@@ -34,7 +34,7 @@ class Yielding(Generic[_Value]):
     def __get__(self, wrapper: Any, owner: Any) -> _Value:
         if wrapper is None:
             return self  # type: ignore[return-value]
-        for_ddp = owner.__getattr__ is not torch.nn.Module.__getattr__ or owner._stands_in_for_ddp
-        if "_gradhooks" not in vars(wrapper) or (for_ddp and hasattr(wrapper._gradhooks.module, self._name)):
+        forwards = owner.__getattr__ is not torch.nn.Module.__getattr__
+        if "_gradhooks" not in vars(wrapper) or (forwards and hasattr(wrapper._gradhooks.module, self._name)):
             raise AttributeError(self._name)  # Python asks `__getattr__` next
         return self._getter(wrapper)

@@ -39,7 +39,6 @@ class DDPSurface(DistributedDataParallel):
     """A subclass, because frameworks test `isinstance`. None of DDP's own machinery is ever built."""
 
     _gradhooks: WrapperState
-    _stands_in_for_ddp = False
     logger = None
     mixed_precision = None
     broadcast_bucket_size = 250 << 20  # for those who call DDP's own broadcast helpers

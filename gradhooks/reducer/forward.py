@@ -99,7 +99,7 @@ def _watch_weights(replica: Replica, synchronised: bool) -> None:
     drift, reducer, every = replica.drift, replica.reducer, replica.checks_weights_every()
     if not every or not drift.was_updated(reducer.parameters):
         return
-    if drift.wants_to_look:
+    if drift.wants_to_look():
         drift.look(reducer.weights, replica.log.timeline.clock)
     drift.lone_updates += synchronised
     if drift.lone_updates > every:

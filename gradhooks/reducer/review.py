@@ -46,7 +46,7 @@ class Review:
         if not self.captured:
             self._timeline.backward_ended(packing_seconds)
         check = self._replica.drift
-        if self._check_every and check.wants_to_look:  # no forward has seen an update since the request
+        if self._check_every and check.wants_to_look(self.optimizer_steps > 0):  # no forward has looked
             check.look(self._reducer.weights, self._timeline.clock)
         if self._check_every and (self._step + 1) % self._check_every == 0:
             check.request(self._step)

@@ -46,9 +46,6 @@ def _namesakes(rank, world):
         made.config, made.plan, made.stats = types.SimpleNamespace(hidden_size=1), "theirs", {"own": 1}
         return made
 
-    with replace_ddp():
-        replaced = DistributedDataParallel(net())
-    assert not hasattr(replaced, "config") and gradient(replaced, rank) == 2
     forwarding = Forwarding(net())
     assert (forwarding.config.hidden_size, forwarding.plan, forwarding.stats) == (1, "theirs", {"own": 1})
     assert gradient(forwarding, rank) == 2 and Forwarding(one_weight()).config.overlap

@@ -96,6 +96,26 @@ def test_the_check_looks_after_the_optimizers_step(run_on):
     assert run_on(2, _sharpness_aware, True) == ["drift", "drift"]
 
 
+def _sharpness_aware_in_parts(rank, world, device):
+    model = gradhooks.DataParallel(mlp().to(device), config=OFTEN)
+    optimizer, weight = torch.optim.SGD(model.parameters(), 0.01), model.module[4].bias
+    _train(model, rank, device, 1, optimizer)
+    for step in range(4):
+        model(batch(rank, step, device=device)).square().mean().backward()
+        before = weight.detach().clone()
+        for part in range(6):
+            weight.detach().add_(0.01 * rank)
+            model(batch(rank, step, device=device, part=part)).square().mean().backward()
+            torch.get_device_module(device).synchronize()
+        weight.detach().copy_(before)
+        optimizer.step()
+    model.check_weights()
+
+
+def test_weights_may_differ_for_several_backwards_between_two_steps(run_on):
+    run_on(2, _sharpness_aware_in_parts)
+
+
 def _idle_steps(rank, world, device):
     model = gradhooks.DataParallel(mlp().to(device))
     optimizer = torch.optim.Adam(model.parameters(), 0.01)

@@ -46,7 +46,8 @@ def _join(rank, world):
         for step in range(2 + 3 * rank):
             model.zero_grad()
             model(batch(rank, step, device="cuda"), syncing).sum().backward()
-    (plain(batch(1, 4, device="cuda"), syncing).sum() / 2).backward()
+    last = [(1, 4)] if rank else [(0, 1), (1, 1)]  # the batches of this rank's own last step
+    (sum(plain(batch(*each, device="cuda"), syncing).sum() for each in last) / 2).backward()
     assert_gradients(model.module, [parameter.grad for parameter in plain.parameters()])
 
 

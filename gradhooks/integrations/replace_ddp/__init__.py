@@ -73,8 +73,6 @@ def _say(text: str) -> None:
 class ReplacedDDP(DataParallel):
     """A `DataParallel` whose config comes from `replace_ddp`, since its caller knows of none."""
 
-    _stands_in_for_ddp = True
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if _requests:
             kwargs.setdefault("config", _requests[-1].config)
