@@ -20,8 +20,9 @@ class PlacedGradients:
     def __init__(self, parameters: Sequence[torch.Tensor], views: Sequence[torch.Tensor]) -> None:
         """At the start of a pass."""
         self._parameters = parameters
-        present = compress(count(), map(is_not, map(gradient_of, parameters), repeat(None)))
+        present = list(compress(count(), map(is_not, map(gradient_of, parameters), repeat(None))))
         self._grads = {n: gradient_of(parameters[n]) for n in present if parameters[n].grad is not views[n]}
+        self.found_views = len(self._grads) < len(present)  # the loop has left the last pass's in `.grad`
         self._keep_held()
 
     def fill(self, replaced: Collection[int]) -> None:

@@ -28,11 +28,12 @@ class ModuleBackward:
         reducer = self._reducer = replica.reducer
         self._unused: set[int] = set()  # the slots that no rank had a gradient for
         review.backward_began()
-        self.origins = [origin_of(replica, review.optimizer_steps > 0)] if in_backward else []
         for channel in reducer.channels.values():
             channel.stream.note_producer()  # claiming may write the buffer
         reducer.buffer.claim(reducer.layout)
         self._placed = PlacedGradients(reducer.parameters, reducer.buffer.views)
+        spent = review.optimizer_steps > 0 and self._placed.found_views
+        self.origins = [origin_of(replica, spent)] if in_backward else []
         self._packer = Packer(
             reducer.buffer, reducer.parameters, reducer.bucket_reducer.scales, reducer.channels
         )

@@ -5,9 +5,7 @@ saliency map. It is taken for the latter if it stands at another point of the lo
 """
 
 from collections.abc import Sequence
-from operator import is_
 
-from gradhooks.buckets.packing import gradient_of
 from gradhooks.reducer.replica import Replica
 
 # The bits of an origin: it follows a forward of the wrapper; the module is in eval mode; it adds to gradients
@@ -16,13 +14,13 @@ _WRAPPER, _EVAL_MODE, _SPENT_GRADIENTS = 1, 2, 4
 _SIGNS = {_EVAL_MODE: "in eval mode", _SPENT_GRADIENTS: "between the optimizer's step and zero_grad()"}
 
 
-def origin_of(replica: Replica, stepped: bool) -> int:
-    """At the start of a backward. `stepped` says whether an optimizer has, since the last one."""
-    wrapper, reducer = replica.wrapper, replica.reducer
+def origin_of(replica: Replica, spent_gradients: bool) -> int:
+    """At the start of a backward."""
+    wrapper = replica.wrapper
     origin = _WRAPPER if replica.sync_pending else 0
     if wrapper is not None and not wrapper.module.training:
         origin |= _EVAL_MODE
-    if stepped and any(map(is_, map(gradient_of, reducer.parameters), reducer.buffer.views)):
+    if spent_gradients:
         origin |= _SPENT_GRADIENTS
     return origin
 
