@@ -195,9 +195,3 @@ def modes_are_plain(device_type: str) -> bool:
         or torch.is_anomaly_enabled()
         or torch.is_grad_enabled()
     )
-
-
-@needs("torch._C:_current_graph_task_id")
-def backward_id() -> int:
-    """Of the innermost running backward."""
-    return torch._C._current_graph_task_id()

@@ -5,7 +5,8 @@ that is on its way.
 """
 
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
+from itertools import compress, count, repeat
+from operator import attrgetter, is_not
 from time import thread_time
 from typing import Any
 
@@ -19,6 +20,11 @@ from gradhooks.comm.stream import Channel, CommStream
 # Loops over every parameter use `map` with these, which keeps them out of the interpreter.
 gradient_of = attrgetter("grad")
 _is_sparse, _has_history = attrgetter("is_sparse"), attrgetter("requires_grad")
+
+
+def with_gradients(parameters: Sequence[torch.Tensor]) -> list[int]:
+    """The numbers of those whose `.grad` is not None."""
+    return list(compress(count(), map(is_not, map(gradient_of, parameters), repeat(None))))
 
 
 class Packer:

@@ -7,20 +7,18 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import cache
-from itertools import compress, count, repeat
-from operator import is_not
 
 import torch
 
 from gradhooks._torch.autograd import storage_owners
-from gradhooks.buckets.packing import gradient_of
+from gradhooks.buckets.packing import gradient_of, with_gradients
 
 
 class PlacedGradients:
     def __init__(self, parameters: Sequence[torch.Tensor], views: Sequence[torch.Tensor]) -> None:
         """At the start of a pass."""
         self._parameters = parameters
-        present = list(compress(count(), map(is_not, map(gradient_of, parameters), repeat(None))))
+        present = with_gradients(parameters)
         self._grads = {n: gradient_of(parameters[n]) for n in present if parameters[n].grad is not views[n]}
         self.found_views = len(self._grads) < len(present)  # the loop has left the last pass's in `.grad`
         self._keep_held()

@@ -16,21 +16,20 @@ _WORDS = {1: torch.uint8, 2: torch.int16}
 
 def checksums(weights: Mapping[str, torch.Tensor]) -> tuple[list[list[str]], torch.Tensor]:
     """Groups of names, and a sum for each on the first weight's device. Small weights share a group."""
-    names, device = (
-        {id(weight): name for name, weight in weights.items()},
-        next(iter(weights.values())).device,
-    )
+    names = {id(weight): name for name, weight in weights.items()}
+    device = next(iter(weights.values())).device
     groups = list(chunks(weights.values(), 1 << 20))
     with plain_torch():
-        sums = [_checksum(flatten(group) if group[1:] else group[0]).to(device) for group in groups]
+        factors = {each: _factors().to(each, non_blocking=True) for each in {g[0].device for g in groups}}
+        tensors = (flatten(group) if group[1:] else group[0] for group in groups)
+        sums = [_checksum(tensor, factors[tensor.device]).to(device) for tensor in tensors]
         stacked = torch.stack(sums) if sums else torch.zeros(0, device=device)
     return [[names[id(weight)] for weight in group] for group in groups], stacked
 
 
-def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+def _checksum(tensor: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
     """The wrapping sum of each word times a factor for its column and another for its row."""
     words = tensor.detach().contiguous().view(-1).view(_WORDS.get(tensor.element_size(), torch.int32))
-    factors = _factors().to(tensor.device, non_blocking=True)
     total = factors.new_zeros(())
     for piece in words.split(_SIDE * _SIDE):
         square = factors.new_zeros(-(-len(piece) // _SIDE), _SIDE)

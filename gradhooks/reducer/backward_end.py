@@ -6,14 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch.autograd.graph import Node
 
-from gradhooks._torch.autograd import (
-    backward_id,
-    current_node,
-    is_accumulator,
-    queue_callback,
-    will_accumulate,
-)
+from gradhooks._torch.autograd import current_node, is_accumulator, queue_callback, will_accumulate
 from gradhooks._torch.capture import hidden_from_dynamo
+from gradhooks._torch.op_nodes import running_backward
 
 
 def at_end_of_backward(on_end: Callable[[], None], on_raise: Callable[[], None]) -> None:
@@ -37,7 +32,7 @@ _endings: weakref.WeakValueDictionary[int, _Endings] = weakref.WeakValueDictiona
 
 def end_in_order(name: str, on_end: Callable[[], None], on_raise: Callable[[], None]) -> None:
     """From an end callback: like `at_end_of_backward`, but those of one backward run in order of `name`."""
-    endings = _endings.setdefault(backward_id(), _Endings())
+    endings = _endings.setdefault(running_backward(), _Endings())
     endings[name] = on_end, on_raise
     at_end_of_backward(endings.end_next, endings.abort_next)
 

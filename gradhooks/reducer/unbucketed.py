@@ -1,15 +1,13 @@
 """Reduce what did not travel in a bucket: late and sparse gradients, and the touched rows of an embedding."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import compress, count, repeat
-from operator import is_not
 
 import torch
 
 from gradhooks._torch.autograd import sparse_parts
 from gradhooks.buckets.buffer import as_real
 from gradhooks.buckets.layout import Kind
-from gradhooks.buckets.packing import Packer, gradient_of
+from gradhooks.buckets.packing import Packer, gradient_of, with_gradients
 from gradhooks.comm.stream import Job
 from gradhooks.comm.transport import Transport
 from gradhooks.plan import summarize
@@ -21,7 +19,7 @@ _Pair = tuple[torch.Tensor, torch.Tensor]  # keys and values, with a row for eac
 def find(parameters: Sequence[torch.Tensor]) -> tuple[list[int], dict[str, int]]:
     """Once the buckets are sealed: the dense gradients that are left, and the sparse ones, for a report."""
     dense, sparse = [], {}
-    for number in compress(count(), map(is_not, map(gradient_of, parameters), repeat(None))):
+    for number in with_gradients(parameters):
         grad = gradient_of(parameters[number])
         if grad.is_sparse:
             sparse[f"{number}/{grad.sparse_dim()}"] = sparse_parts(grad)[0].shape[1]
