@@ -15,7 +15,7 @@ from tests.ranks import Ranks, gpu_env
 
 # A fresh interpreter, since Dynamo's import holds on to the default group if that exists by then.
 SCRIPT = """
-import json, os, sys, threading
+import json, os, sys, threading, time
 import psutil, torch, torch.distributed as dist
 import gradhooks
 
@@ -24,20 +24,25 @@ assert "torch._dynamo" not in sys.modules
 torch.set_num_threads(1)
 if device == "cuda":
     torch.cuda.set_device(int(os.environ["TEST_GPU"]))
+def held():
+    return len(psutil.Process().net_connections()), psutil.Process().num_threads()
 kept, left = [], []
 for attempt in range(3):
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{folder}/store-{attempt}", rank=rank, world_size=2)
     kept.append(dist.group.WORLD)
-    before = len(psutil.Process().net_connections()), psutil.Process().num_threads()
+    before = held()
     config = {"telemetry": {"dir": f"{folder}/run"}}
     model = gradhooks.DataParallel(torch.nn.Linear(1, 1).to(device), config=config)
     kept.append(model)
     model(torch.tensor([1.0 + 2 * rank], device=device)).backward()
     assert model.module.weight.grad.item() == 2
     dist.destroy_process_group()
-    after = len(psutil.Process().net_connections()), psutil.Process().num_threads()
     ours = [thread.name for thread in threading.enumerate() if thread.name.startswith("gradhooks")]
+    # The kernel still counts a thread for a moment after `join` has returned.
+    deadline = time.monotonic() + 10
+    while (after := held())[1] > before[1] and attempt and time.monotonic() < deadline:
+        time.sleep(0.01)
     left.append([ours, after[0] - before[0], after[1] - before[1]])
 
 model.module(torch.ones(1, device=device)).backward()
@@ -66,7 +71,7 @@ def test_destroying_the_process_group_ends_our_threads_and_connections(tmp_path,
         left, local_gradient, steps, error = json.loads(output.splitlines()[-1])
         assert [threads for threads, _, _ in left] == [[]] * 3
         # The first attempt also starts torch's own lasting threads.
-        assert all(connections <= 0 and threads <= 0 for _, connections, threads in left[1:])
+        assert all(connections <= 0 and threads <= 0 for _, connections, threads in left[1:]), left
         assert (local_gradient, steps) == (3, 1) and "has been destroyed" in error
 
 
