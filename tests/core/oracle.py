@@ -67,12 +67,16 @@ def mean_gradients(net, world, loop):
 
 
 def assert_gradients(net, expected, narrow=None, **tolerance):
-    """`narrow` is another tolerance, for 16-bit gradients."""
+    """`narrow` is another tolerance, for 16-bit gradients. Large parts of those may cancel, but not their
+    rounding, so it is at least the rounding of the tensor's largest value."""
     for (name, parameter), mean in zip(net.named_parameters(), expected, strict=True):
         assert (parameter.grad is None) == (mean is None), name
         if mean is not None:
             actual = parameter.grad.detach().to_dense()
-            within = narrow if narrow and mean.element_size() == 2 else tolerance
+            within = tolerance
+            if narrow and mean.element_size() == 2:
+                rounding = mean.abs().max().item() * torch.finfo(mean.dtype).eps / 2
+                within = narrow | {"atol": max(narrow["atol"], rounding)}
             torch.testing.assert_close(actual, mean, msg=lambda text, name=name: f"{name}: {text}", **within)
 
 

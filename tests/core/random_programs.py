@@ -176,7 +176,7 @@ def change(net, rng, device):
         net.ties = not net.ties
 
 
-def step(model, seed, number, rank, device):
+def step(model, seed, number, rank, device, changed):
     """Ranks agree only on the number of synchronised backwards, and with buffers, of forwards."""
     net, common = inner(model), random.Random(hash((seed, number)))
     rng = random.Random(hash((seed, number if seed % 3 else 0, rank)))
@@ -187,7 +187,8 @@ def step(model, seed, number, rank, device):
         generator, rows = seeded(rng.getrandbits(30), number), rng.choice([0, 1, 2, 3, 4, 4])
         x = torch.randn(rows, WIDE, generator=generator).to(device, table.dtype).requires_grad_()
         ids = torch.randint(6, (rows,), generator=generator).to(device) if rng.random() < 0.9 else None
-        direct = not net.has_buffer and rng.random() < 0.1  # that must reach a parameter, to be noticed
+        # To be noticed, a direct call must reach a parameter that the wrapper has seen.
+        direct = not net.has_buffer and rng.random() < 0.1 and not changed
         output = (net if direct else model)(x, ids, random_program(rng) + [0] * direct, rng.choice(HEADS))
         return (output / 8).sin().sum() / (1 + output.numel()) ** 0.5
 
@@ -248,12 +249,12 @@ def job(rank, world, device, seed):
         stack.enter_context(measuring(SLOW_LINK))
         model = gradhooks.DataParallel(net, config=stack.enter_context(allowing_tcp(config)))
         for number in range(STEPS):
-            if rng.random() < changes:
+            if changed := rng.random() < changes:
                 key = rng.getrandbits(30)
                 for each in (twin, net):
                     change(each, random.Random(key), device)
             for each in (twin, model):
-                step(each, seed, number, rank, device)
+                step(each, seed, number, rank, device, changed)
             means = means_over_ranks(twin, world)
             assert_gradients(net, means, atol=1e-5, rtol=1e-3, narrow={"atol": 2e-2, "rtol": 5e-2})
             set_to_none = rng.random() < 0.7
