@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gradhooks.errors import GradhooksError as GradhooksError
     from gradhooks.errors import HookError as HookError
     from gradhooks.errors import MismatchError as MismatchError
+    from gradhooks.errors import NonFiniteError as NonFiniteError
     from gradhooks.errors import RankLostError as RankLostError
     from gradhooks.errors import StallError as StallError
     from gradhooks.errors import UnevenInputsError as UnevenInputsError
@@ -42,6 +43,7 @@ _NAMES = {
         "GradhooksError",
         "HookError",
         "MismatchError",
+        "NonFiniteError",
         "RankLostError",
         "StallError",
         "UnevenInputsError",

@@ -31,6 +31,10 @@ class DriftError(GradhooksError):
     """The replicas' weights differ, or are about to."""
 
 
+class NonFiniteError(GradhooksError):
+    """A gradient held a NaN or an infinity, and `watchdog.on_nonfinite` is "error"."""
+
+
 class UnevenInputsError(GradhooksError):
     """A rank left the training loop while its peers were still in it."""
 

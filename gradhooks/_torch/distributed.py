@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -69,6 +70,20 @@ def on_destroy(group: dist.ProcessGroup, callback: Callable[[], object]) -> None
     if group in table:
         table[group] = table[group] if isinstance(table[group], _Ranks) else _Ranks(table[group])
     weakref.finalize(table.get(group, group), callback)
+
+
+def decorate_collectives(decorator: Callable[[Any], Any]) -> None:
+    """Put `decorator` around the body of `dist.barrier` and its kin, which have no hooks.
+
+    torch wraps each in a function that logs its errors, and the body is swapped inside that. So the names
+    stay bound to the same objects: `from torch.distributed import barrier` is covered, and Dynamo knows them.
+    """
+    for function in {each for each in vars(distributed_c10d).values() if isinstance(each, FunctionType)}:
+        code = function.__code__
+        if code.co_qualname.startswith("_exception_logger.") and code.co_freevars == ("func",):
+            [cell] = function.__closure__ or ()
+            if "init_" not in function.__name__:
+                cell.cell_contents = decorator(cell.cell_contents)
 
 
 def keep_for_ever(backend: Backend) -> None:

@@ -3,6 +3,7 @@
 Nothing here changes once it is made, or holds a tensor. Parameters are numbered in the module's order.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -65,6 +66,7 @@ class Batch(Span):
     """The slots that are filled by one copy. On CUDA that is a whole bucket."""
 
     bucket: int
+    grain: int  # a number of values that divides every slot, with its padding
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +107,9 @@ class Layout:
         buckets = []
         for index, planned in enumerate(plan.buckets):
             numbers = sorted(map(self._numbers.__getitem__, planned.names), key=self._places.__getitem__)
-            batches = tuple(Batch(*self._span(run), index) for run in self._batches(numbers))
+            batches = tuple(
+                Batch(*self._span(run), index, self._grain(run)) for run in self._batches(numbers)
+            )
             label = f"bucket {index} ({summarize(planned.names)})"
             buckets.append(Bucket(*self._span(numbers), index, planned, label, batches))
         return buckets
@@ -123,6 +127,9 @@ class Layout:
 
     def _span(self, numbers: Sequence[int]) -> tuple[Kind, int, int, tuple[int, ...]]:
         return self.forms[numbers[0]].kind, self.offsets[numbers[0]], self._stop(numbers[-1]), tuple(numbers)
+
+    def _grain(self, numbers: Sequence[int]) -> int:
+        return math.gcd(*(self._stop(number) - self.offsets[number] for number in numbers))
 
     def _batches(self, numbers: list[int]) -> list[list[int]]:
         kind = self.forms[numbers[0]].kind

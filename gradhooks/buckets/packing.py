@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from itertools import compress, count, repeat
 from operator import attrgetter, is_not
 from time import thread_time
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -27,6 +27,11 @@ def with_gradients(parameters: Sequence[torch.Tensor]) -> list[int]:
     return list(compress(count(), map(is_not, map(gradient_of, parameters), repeat(None))))
 
 
+class Look(Protocol):
+    def __call__(self, values: torch.Tensor, numbers: Sequence[int], grain: int = 0) -> None:
+        """Sees this rank's own values before the sum: of one gradient, or of a batch with its grain."""
+
+
 class Packer:
     def __init__(
         self,
@@ -34,9 +39,11 @@ class Packer:
         parameters: Sequence[torch.Tensor],
         scales: Mapping[Kind, float],
         channels: Mapping[torch.device, Channel],
+        look: Look | None,
     ) -> None:
         """Gradients are multiplied by `scales` on the way in."""
         self.buffer, self.scales, self._parameters, self._channels = buffer, scales, parameters, channels
+        self._look = look
         self.absent: list[int] = []  # the slots that went in as zeros
         self.histories: dict[int, torch.Tensor] = {}  # under create_graph, local gradients with their history
         self.seconds = 0.0  # that copies on CPU have taken
@@ -104,6 +111,12 @@ class Packer:
             torch.mul(part, self.scales[kind], out=self.buffer.views[number])
         else:
             self.buffer.views[number].add_(part, alpha=self.scales[kind])
+        self.show(number, self.buffer.views[number])
+
+    def show(self, number: int, part: torch.Tensor) -> None:
+        """For a part of a gradient that is written straight to its slot, or travels outside the buckets."""
+        if self._look:
+            self._look(part, (number,))
 
     def begin(self, number: int) -> bool:
         """The caller is about to write the slot. True if it is the first to, and so must overwrite."""
@@ -130,6 +143,8 @@ class Packer:
             foreach_copy(list(map(self.buffer.views.__getitem__, numbers)), grads)
             if (scale := self.scales[batch.kind]) != 1:
                 self.buffer.region(batch).mul_(scale)
+            if self._look:
+                self._look(self.buffer.region(batch), batch.numbers, batch.grain)
 
     def _leave_empty(self, numbers: Sequence[int]) -> None:
         if numbers:

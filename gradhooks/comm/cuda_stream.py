@@ -48,6 +48,9 @@ class EventClock(Clock):
         with relaxed_capture():
             return list(map(start.elapsed_time, ends))
 
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
     def recycle(self, stamps: Iterable[Stamp]) -> None:
         self._spare.extend(stamps)
 

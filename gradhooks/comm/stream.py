@@ -47,6 +47,10 @@ class Clock(ABC):
     @abstractmethod
     def elapsed_ms(self, start: Stamp, ends: Iterable[Stamp]) -> list[float]: ...
 
+    def is_capturing(self) -> bool:
+        """Whether a stamp would go into a CUDA graph, and so could never be read."""
+        return False
+
     def recycle(self, stamps: Iterable[Stamp]) -> None:  # noqa: B027
         """Take back stamps that no one will read again."""
 

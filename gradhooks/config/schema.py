@@ -105,7 +105,7 @@ class TelemetryConfig:
 
 @dataclass(frozen=True)
 class WatchdogConfig:
-    """When waiting for a rank becomes a fault. A duration may be `never`, which is infinity."""
+    """What counts as a fault. A duration may be `never`, which is infinity."""
 
     warn_after: Annotated[float, Key(values.duration)] = 60.0
     """Say which rank is missing after this long."""
@@ -115,6 +115,9 @@ class WatchdogConfig:
 
     check_weights_every: Annotated[int, Key(values.integer(0, 10**9, off=0))] = 100
     """Compare a checksum of the replicas' weights every this many steps. 0: never."""
+
+    on_nonfinite: Annotated[str, Key(values.choice("warn", "error", "ignore"))] = "warn"
+    """What a NaN or an infinity in a rank's own gradient leads to, unless a GradScaler skips the step."""
 
 
 @dataclass(frozen=True)

@@ -5,22 +5,16 @@ While a stall lasts there is a survey, and each rank writes its state whenever t
 """
 
 import json
-import os
 import sys
-import sysconfig
 from collections.abc import Mapping
-from pathlib import Path
-from types import FrameType
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from gradhooks.telemetry.places import frames, is_library, users_line
+
 NO_SURVEY = b"null"
-_LIBRARIES = (
-    sysconfig.get_path("stdlib"),
-    sysconfig.get_path("purelib"),
-    str(Path(__file__).parents[1]) + os.sep,
-)
 
 
 class State(NamedTuple):
@@ -37,17 +31,13 @@ class State(NamedTuple):
 
 def locate(thread: int, group: dist.ProcessGroup | None) -> tuple[str | None, str]:
     """The collective on `group` that a thread is inside, and the line of the user's code that it is on."""
-    frame: FrameType | None = sys._current_frames().get(thread)
-    collective = None
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    innermost, collective = sys._current_frames().get(thread), None
+    for frame in takewhile(is_library, frames(innermost)):
         code = frame.f_code
         if code.co_filename.endswith("distributed_c10d.py") and "group" in code.co_varnames:
             on_ours = (frame.f_locals.get("group") or dist.group.WORLD) is group
             collective = code.co_name if on_ours else None
-        frame = frame.f_back
-    if frame is None:
-        return collective, "library code"
-    return collective, f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+    return collective, users_line(innermost)
 
 
 class Heartbeat:

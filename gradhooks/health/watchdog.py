@@ -54,9 +54,18 @@ class _Case:
 
 class Watchdog:
     def __init__(
-        self, comm: Communicator, config: WatchdogConfig, steps: Callable[[], int], responder: Responder
+        self,
+        comm: Communicator,
+        config: WatchdogConfig,
+        steps: Callable[[], int],
+        responder: Responder,
+        on_tick: Callable[[], None],
     ) -> None:
-        """Watches the thread that makes it. `steps` counts this rank's synchronised backwards."""
+        """Watches the thread that makes it. `steps` counts this rank's synchronised backwards.
+
+        `on_tick` is called ten times a second, on the thread that keeps time, and may query events.
+        """
+        self._on_tick = on_tick
         self._comm, self._waits, self._steps, self._responder = comm, comm.waits, steps, responder
         self.configure(config)
         self._trainer = threading.get_ident()
@@ -197,6 +206,8 @@ class Watchdog:
                 if fault is None:
                     self._judge(case, now)
             last = now
+            if can_relax_capture() or not any(s.clock.runs_behind_host for s in self._comm.streams):
+                self._on_tick()
             if fault is None:
                 continue
             # An exception cannot reach a thread that is blocked in CUDA or C++, or stuck in the user's code.

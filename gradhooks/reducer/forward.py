@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from gradhooks._torch.autograd import current_node
+from gradhooks._torch.autograd import current_node, queue_callback
 from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks._torch.ddp import map_tensors, plain_torch
+from gradhooks.reducer import loop
 from gradhooks.reducer.backward_end import accumulates_below
 from gradhooks.reducer.buffers import signature
 from gradhooks.reducer.capture import check_capturable
@@ -111,8 +112,14 @@ def _watch_weights(replica: Replica, synchronised: bool) -> None:
 @hidden_from_dynamo
 def _output_reached(reference: "weakref.ref[Replica]", grads: object) -> None:
     replica, node = reference(), current_node()
-    if replica is not None and node is not None and accumulates_below(node):
-        replica.begin()
+    if replica is not None and node is not None and accumulates_below(node) and not replica.begin():
+        queue_callback(_local_backward_ended)
+
+
+@hidden_from_dynamo
+def _local_backward_ended() -> None:
+    if current_node() is None:  # or else it was a checkpoint's, inside another
+        loop.announce("before_forward")
 
 
 def _anchored(tensor: torch.Tensor) -> torch.Tensor:

@@ -23,6 +23,7 @@ from gradhooks.comm.communicator import Communicator
 from gradhooks.config.schema import WatchdogConfig
 from gradhooks.errors import GradhooksError, UnsupportedError
 from gradhooks.health.watchdog import Watchdog
+from gradhooks.reducer import loop
 from gradhooks.reducer.backward_end import at_end_of_backward, end_in_order
 from gradhooks.reducer.backward_pass import BackwardPass, Role
 from gradhooks.reducer.capture import check_capturable
@@ -83,7 +84,7 @@ class GroupReducer:
         self._schedule = Schedule()
         self._pass: BackwardPass | None = None
         self._lock = threading.RLock()  # autograd has a thread for each device
-        self._watchdog = Watchdog(self.comm, config, lambda: self._steps, EndTheJob(self.comm))
+        self._watchdog = Watchdog(self.comm, config, lambda: self._steps, EndTheJob(self.comm), loop.sample)
 
     def configure(self, config: WatchdogConfig) -> None:
         self._watchdog.configure(config)

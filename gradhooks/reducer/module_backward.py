@@ -10,7 +10,6 @@ import torch
 from gradhooks.buckets.packing import Packer
 from gradhooks.buckets.placed import PlacedGradients
 from gradhooks.planning.planner import Stage
-from gradhooks.reducer import unbucketed
 from gradhooks.reducer.buffers import signature
 from gradhooks.reducer.launch_queue import LaunchQueue
 from gradhooks.reducer.origin import origin_of
@@ -35,7 +34,7 @@ class ModuleBackward:
         spent = review.optimizer_steps > 0 and self._placed.found_views
         self.origins = [origin_of(replica, spent)] if in_backward else []
         self._packer = Packer(
-            reducer.buffer, reducer.parameters, reducer.bucket_reducer.scales, reducer.channels
+            reducer.buffer, reducer.parameters, reducer.bucket_reducer.scales, reducer.channels, review.look
         )
         for bucket in reducer.queue if queue.sent_as_zeros else ():
             if bucket in queue.sent_as_zeros:
@@ -56,7 +55,7 @@ class ModuleBackward:
         for bucket in reducer.queue:
             if bucket not in self._queue.sent:
                 self._packer.seal(bucket)
-        dense, sparse = unbucketed.find(reducer.parameters)
+        dense, sparse = self._unbucketed.find()
         self._buffers = [] if self.review.captured else replica.synced_buffers()
         return ModuleReport(
             absent=to_bits(self._packer.absent, count),

@@ -18,6 +18,7 @@ from gradhooks.config import Config, to_dict
 from gradhooks.config.schema import WatchdogConfig
 from gradhooks.errors import UnsupportedError
 from gradhooks.health.drift import DriftCheck
+from gradhooks.health.nonfinite import NonFiniteCheck
 from gradhooks.hooks.comm_hooks import CommHook
 from gradhooks.hooks.reduce_hooks import find_wrapper_hook
 from gradhooks.reducer.agreement import agree
@@ -76,6 +77,7 @@ class Replica:
         self.inventory: Inventory | None = None
         self.comm_hook: CommHook | None = None
         self.buffer_sync, self.drift = BufferSync(self.comm), DriftCheck(self.comm)
+        self.nonfinite = NonFiniteCheck(self.comm)
         # The latest forward was outside no_sync, so the next backward is synchronised even inside.
         self.sync_pending = False
         self._fresh = False  # the module has been examined since the last pass
@@ -195,7 +197,9 @@ class Replica:
     def flush_log(self) -> None:
         """Under CUDA the last steps are read only now."""
         if not self.deleted and self.log.timeline.clock.runs_behind_host:
-            with suppress(RuntimeError):  # the device has failed
+            with suppress(RuntimeError), plain_torch():  # the device has failed
+                for record in self.nonfinite.last_records():
+                    self.log.nonfinite(record, compared=self.comm.world == 1)
                 self.log.read_steps()
             self.log.recorder.flush()
 

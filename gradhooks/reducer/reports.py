@@ -6,11 +6,12 @@ So its size depends neither on the number of ranks nor on how many parameters ar
 """
 
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import and_, or_
 from typing import Annotated, Any, NamedTuple
 
 from gradhooks.comm.control import set_bits
+from gradhooks.health.nonfinite import merge_findings
 from gradhooks.planning.planner import merge_loads
 
 Bits = str
@@ -86,6 +87,10 @@ class ModuleReport(NamedTuple):
     weights: Annotated[list[int], _union]
     load: Annotated[list[float] | None, merge_loads]
     origins: Annotated[list[int], _union]
+    checked: Annotated[int, min]
+    """The step up to which every rank knows whether its gradients were finite."""
+    nonfinite: Annotated[Mapping[str, Sequence[Any]], _by_key(merge_findings)]
+    """By step, a `Finding` for each in which some were not."""
 
 
 class RankReport(NamedTuple):

@@ -7,8 +7,10 @@ from typing import TypedDict
 
 import torch
 
-from gradhooks.errors import MismatchError
-from gradhooks.health import drift
+from gradhooks._torch.ddp import plain_torch
+from gradhooks.buckets.packing import Look
+from gradhooks.errors import MismatchError, NonFiniteError
+from gradhooks.health import drift, nonfinite
 from gradhooks.planning.planner import Load
 from gradhooks.reducer.replica import Replica
 from gradhooks.reducer.reports import ModuleReport
@@ -23,6 +25,8 @@ class Findings(TypedDict):
     optimizer_steps: list[int]
     weights: list[int]
     load: list[float] | None
+    checked: int
+    nonfinite: dict[str, nonfinite.Finding]
 
 
 class Review:
@@ -37,10 +41,16 @@ class Review:
         self.optimizer_steps = replica.drift.restart_count(self._reducer.parameters)
         # A joined rank's weights lag by design.
         self._check_every = 0 if joining or captured else replica.checks_weights_every()
+        wrapper = replica.wrapper
+        self._on_nonfinite = "ignore" if captured or wrapper is None else wrapper.config.watchdog.on_nonfinite
+        self.look: Look | None = None if self._on_nonfinite == "ignore" else replica.nonfinite.look
 
     def backward_began(self) -> None:
         if not self.captured:
             self._timeline.backward_began()
+        if self.look:
+            device = next(iter(self._reducer.channels))
+            self._replica.nonfinite.start(self._step, self._reducer.layout, device, self._timeline.clock)
 
     def backward_ended(self, packing_seconds: float) -> None:
         if not self.captured:
@@ -57,7 +67,10 @@ class Review:
         self._frozen = [
             reducer.names[number] for number in idle if not reducer.parameters[number].requires_grad
         ]
+        checked, found = replica.nonfinite.findings() if self.look else (-1, {})
         return {
+            "checked": checked,
+            "nonfinite": found,
             "frozen": [zlib.crc32(repr(self._frozen).encode())],
             "buffers_edited": [] if self._joining or self.captured else [replica.buffer_sync.edit()],
             "optimizer_steps": [self.optimizer_steps if self._check_every else 0],
@@ -95,6 +108,18 @@ class Review:
             self._review_optimizer_steps()
         if measured and not replica.drop_long_frozen(bool(self._frozen)):
             self._plan(report)
+        if self.look:
+            self._review_nonfinite(report)
+
+    def _review_nonfinite(self, report: ModuleReport) -> None:
+        check, raises = self._replica.nonfinite, self._on_nonfinite == "error"
+        with plain_torch():
+            check.step_ended(at_once=raises or self.detailed)
+        records = check.judge(report.checked, report.nonfinite) if report.nonfinite else []
+        for record in records:
+            self._replica.log.nonfinite(record, warns=not raises)
+        if raises and (faults := [record for record in records if not record["overflow"]]):
+            raise NonFiniteError(nonfinite.describe(faults[0]))
 
     def _compare_frozen(self) -> None:
         """A parameter that was frozen after the forward may have called its hook on some ranks only."""

@@ -8,10 +8,13 @@ import torch
 from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.stream import Channel
 from gradhooks.config import Config, to_dict
+from gradhooks.health.nonfinite import describe
 from gradhooks.plan import Plan
+from gradhooks.reducer import loop
 from gradhooks.reducer.timeline import Timeline
 from gradhooks.telemetry import Recorder
-from gradhooks.telemetry.records import ParameterTiming, StepRecord
+from gradhooks.telemetry.events import report
+from gradhooks.telemetry.records import NonFiniteRecord, ParameterTiming, StepRecord
 from gradhooks.telemetry.sampling import EVERY_BUCKET_UNTIL, STRIDE
 
 _READ_EVERY = 0.25  # seconds
@@ -23,6 +26,7 @@ class RunLog:
         self._config: Config | None = None
         self._plans, self._read_at = 0, 0.0
         self._latest: list[tuple[Plan, int]] = []  # the plan in use and the one before, with their numbers
+        self._has_warned = False
         self.recorder: Recorder
         self.timeline: Timeline
 
@@ -39,6 +43,8 @@ class RunLog:
             )
         if earlier is None or self.timeline.clock is not channel.stream.clock:
             self.timeline = Timeline(self._model, channel.stream.clock)
+        if config.telemetry.enabled:
+            loop.watch(self.timeline.stopwatch)
         about = {"name": name, "device": str(device), "config": to_dict(config)}
         self.recorder.emit(
             {"kind": "model", "model": self._model, "transport": channel.transports[0].name, **about}
@@ -62,6 +68,18 @@ class RunLog:
     def profile(self, step: int, backward_ms: float, parameters: list[ParameterTiming]) -> None:
         about = {"step": step, "backward_ms": backward_ms, "parameters": parameters}
         self.recorder.emit({"kind": "profile", "model": self._model, **about})
+
+    def nonfinite(self, record: NonFiniteRecord, warns: bool = True, compared: bool = True) -> None:
+        """The first that is no overflow gets a warning. One that was not `compared` is this rank's own."""
+        self.recorder.emit({**record, "model": self._model})
+        if record["overflow"] or self._has_warned or not warns:
+            return
+        self._has_warned = True
+        if not compared:
+            report("warning", f"{describe(record)} A peer may have had one sooner.", record["ranks"])
+        elif self._comm.rank == 0:
+            way_out = 'To stop at such a step, set watchdog.on_nonfinite = "error".'
+            report("warning", f"{describe(record)} {way_out}", record["ranks"])
 
     def wants_details(self, step: int) -> bool:
         """Timing a bucket costs a device four events. The sampled steps are among those that go to disk."""

@@ -1,15 +1,18 @@
 """Turn one wrapper's time stamps into step records. CUDA's stamps can be read only some steps later."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, MutableSequence, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from gradhooks.buckets.layout import Bucket
 from gradhooks.comm.stream import Clock, Stamp, Work
 from gradhooks.planning.samples import Sample
+from gradhooks.reducer import loop
+from gradhooks.reducer.stopwatch import Laps, Phase, Stopwatch
 from gradhooks.telemetry.records import BucketTiming, StepRecord
 
 
@@ -36,10 +39,8 @@ class Details:
 
 @dataclass
 class _Step:
-    origin: Stamp = None
     time: float = 0.0
     forward_start: Stamp = None
-    forward_waits: list[Stamp] = field(default_factory=list)  # each one's start and end
     forward_end: Stamp = None
     backward_start: Stamp = None
     backward_end: Stamp = None
@@ -49,6 +50,11 @@ class _Step:
     plan: int = 0
     extra_bytes: int = 0
     details: Details | None = None
+    laps: Laps = field(default_factory=Laps)
+
+    def starts(self) -> list[Stamp]:
+        """Of its laps. The first is the step's own."""
+        return [stamp for _, _, stamp in self.laps.begun]
 
     def moments(self) -> list[Stamp]:
         start = self.backward_start
@@ -64,31 +70,31 @@ class Timeline:
 
     def __init__(self, model: int, clock: Clock) -> None:
         self.clock, self._model = clock, model
+        self.stopwatch = Stopwatch(clock)
         self._step = _Step()
         self._unread: deque[_Step] = deque()
         self._cpu = _cpu_clocks()
 
     def forward_began(self) -> None:
-        if self._step.forward_start is None:
-            self._step.forward_start = self._mark()
+        stamp = self._enter("forward")
+        self._step.forward_start = self._step.forward_start or stamp
 
     @contextmanager
     def waiting_in_forward(self) -> Iterator[None]:
-        began = self._mark()
+        self._enter("forward_wait")
         yield
-        if len(self._step.forward_waits) < 2000:  # forwards may go on for ever with no backward
-            self._step.forward_waits += [began, self._mark()]
+        self._enter("forward")
 
     def forward_ended(self) -> None:
-        self._step.forward_end = self._mark()
+        self._step.forward_end = self._enter("forward")
 
     def backward_began(self) -> None:
-        self._step.backward_start = self._mark()
+        self._step.backward_start = self._enter("backward")
         if not self.clock.runs_behind_host:
             self._cpu = _cpu_clocks()
 
     def backward_ended(self, packing_seconds: float) -> None:
-        self._step.backward_end = self._mark()
+        self._step.backward_end = self._enter("exposed")
         if not self.clock.runs_behind_host:
             wall, own, process = (now - then for now, then in zip(_cpu_clocks(), self._cpu, strict=True))
             # Time off the CPU is the reduction's doing only as far as this process's other threads used it.
@@ -96,13 +102,16 @@ class Timeline:
 
     def step_ended(self, number: int, plan: int, extra_bytes: int, details: Details | None) -> None:
         step = self._step
-        step.end, step.step, step.plan = self._mark(), number, plan
+        (step.laps, step.end), step.step, step.plan = self.stopwatch.next_step(), number, plan
         step.extra_bytes, step.details = extra_bytes, details
         self._unread.append(step)
-        self._step = _Step(origin=step.end, time=time.time())
+        self._step = _Step(time.time())
+        loop.announce("before_forward", self.stopwatch)
 
     def discard(self) -> None:
         self._step = _Step()
+        self.stopwatch.reset()
+        loop.announce("before_forward", self.stopwatch)
 
     def read(self) -> Iterator[StepRecord]:
         """The steps whose stamps have become readable. Their samples go to the planner."""
@@ -111,23 +120,28 @@ class Timeline:
             record = self._record(step)
             if step.details is not None and step.details.sink is not None:
                 step.details.sink.append(self._sample(record, step.backward_start, step.details))
-            # Not the end, which is the next step's origin.
-            self.clock.recycle({step.origin, *step.moments()[:-1], *step.forward_waits})
+            self.clock.recycle(step.starts())  # not the end, at which the next step starts
             yield record
 
-    def _mark(self) -> Stamp:
-        stamp = self.clock.now()
-        if self._step.origin is None:
-            self._step.origin, self._step.time = stamp, time.time()
-        return stamp
+    def _enter(self, phase: Phase) -> Stamp:
+        self._step.time = self._step.time or time.time()
+        loop.announce(phase, self.stopwatch)
+        return self.stopwatch.enter(phase)
 
     def _is_readable(self, step: _Step) -> bool:
         probe = [step.details.probe.finished] if step.details and step.details.probe else []
-        return self.clock.passed([step.end, step.origin, *step.moments(), *step.forward_waits, *probe])
+        return self.clock.passed(dict.fromkeys([step.end, *step.starts(), *step.moments(), *probe]))
 
     def _record(self, step: _Step) -> StepRecord:
-        moments = self._after(step.origin, [*step.moments(), *step.forward_waits])
-        forward_start, forward_end, backward_start, backward_end, end, *waits = moments
+        starts = step.starts()
+        origin, stamps = starts[0], list({*starts, *step.moments()})
+        times = dict(zip(stamps, self._after(origin, stamps), strict=True))
+        forward_start, forward_end, backward_start, backward_end, end = map(times.__getitem__, step.moments())
+        # A lap on another stream may seem to start before the one ahead of it.
+        edges = accumulate([*(min(times[stamp], end) for stamp in starts), end], max)
+        own, shared = defaultdict[Phase, float](float), defaultdict[Phase, float](float)
+        for (phase, in_collective, _), (began, ended) in zip(step.laps.begun, pairwise(edges), strict=True):
+            (shared if in_collective else own)[phase] += ended - began
         record: StepRecord = {
             "kind": "step",
             "model": self._model,
@@ -135,19 +149,28 @@ class Timeline:
             "plan": step.plan,
             "time": round(step.time, 6),
             "forward_start": forward_start,
-            "forward_wait": round(sum(waits[1::2]) - sum(waits[::2]), 3),
+            "forward_wait": round(own["forward_wait"], 3),
             "forward_end": forward_end,
             "backward_start": backward_start,
             "backward_end": backward_end,
             "end": end,
             "exposed_ms": round(end - backward_end, 3),
             "extra_bytes": step.extra_bytes,
-            "buckets": [self._timing(step.origin, each) for each in step.details.transfers]
+            "input_ms": own["before_forward"],
+            "optimizer_ms": own["optimizer"],
+            "buckets": [self._timing(origin, each) for each in step.details.transfers]
             if step.details
             else [],
         }
         if not self.clock.runs_behind_host:
             record["contention_ms"] = round(step.contention * 1e3, 3)
+        if shared:
+            waits = shared["before_forward"] + shared["optimizer"], shared["forward"], shared["backward"]
+            record["collective_ms"] = [round(ms, 3) for ms in waits]
+        if step.laps.gc_seconds:
+            record["gc_ms"] = step.laps.gc_seconds * 1e3
+        if places := step.laps.places:
+            record["places"] = {phase: list(seen.most_common(1)[0][0]) for phase, seen in places.items()}
         return record
 
     def _timing(self, origin: Stamp, transfer: Transfer) -> BucketTiming:

@@ -16,18 +16,6 @@ from gradhooks.reducer.module_reducer import ModuleReducer
 _Pair = tuple[torch.Tensor, torch.Tensor]  # keys and values, with a row for each entry
 
 
-def find(parameters: Sequence[torch.Tensor]) -> tuple[list[int], dict[str, int]]:
-    """Once the buckets are sealed: the dense gradients that are left, and the sparse ones, for a report."""
-    dense, sparse = [], {}
-    for number in with_gradients(parameters):
-        grad = gradient_of(parameters[number])
-        if grad.is_sparse:
-            sparse[f"{number}/{grad.sparse_dim()}"] = sparse_parts(grad)[0].shape[1]
-        else:
-            dense.append(number)
-    return dense, sparse
-
-
 class UnbucketedGradients:
     """Every rank makes the same calls. Results are there once the caller has waited for the transfers."""
 
@@ -38,6 +26,20 @@ class UnbucketedGradients:
         self._dense: list[tuple[int, torch.Tensor]] = []
         self._sparse: list[tuple[int, _Pair]] = []
         self._rows: list[tuple[int, _Pair]] = []
+
+    def find(self) -> tuple[list[int], dict[str, int]]:
+        """For a report, once the buckets are sealed: the dense gradients that are left, and the sparse."""
+        parameters, dense, sparse = self._reducer.parameters, [], {}
+        for number in with_gradients(parameters):
+            values = grad = gradient_of(parameters[number]).detach()
+            if grad.is_sparse:
+                values = sparse_parts(grad)[1]
+                sparse[f"{number}/{grad.sparse_dim()}"] = len(values)
+            else:
+                dense.append(number)
+            self._packer.stream(values.device).before_reading((values,))
+            self._packer.show(number, values)
+        return dense, sparse
 
     def send(self, dense: Sequence[int], sparse: Mapping[str, int]) -> None:
         """A gradient stays sparse if it is on every rank that has one, and with the same dimensions."""

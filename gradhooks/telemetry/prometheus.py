@@ -15,7 +15,13 @@ log = logging.getLogger("gradhooks")
 
 _LABELS = ["rank", "model"]
 _MEDIAN = f"median of the last {WINDOW} steps"
+_MEAN = f"mean of the last {WINDOW} steps"
 _GAUGES = [  # metric, key of `Stats.figures`, factor, help
+    ("mean_step_seconds", "mean_step_ms", 1e-3, f"Step time, {_MEAN}"),
+    ("p99_step_seconds", "p99_step_ms", 1e-3, f"Step time, 99th percentile of the last {WINDOW} steps"),
+    ("input_seconds", "input_ms", 1e-3, f"Time between steps outside the optimizer, {_MEAN}"),
+    ("optimizer_seconds", "optimizer_ms", 1e-3, f"The optimizer's step, {_MEAN}"),
+    ("collective_seconds", "collective_ms", 1e-3, f"The script's own collectives, {_MEAN}"),
     ("step_seconds", "step_ms", 1e-3, f"Step time, {_MEDIAN}"),
     ("before_forward_seconds", "before_forward_ms", 1e-3, f"Optimizer and data loading, {_MEDIAN}"),
     ("forward_seconds", "forward_ms", 1e-3, f"Forward and loss, {_MEDIAN}"),
@@ -29,6 +35,9 @@ _COUNTERS = [  # metric, attribute of `Stats`, factor, help
     ("steps", "steps", 1, "Synchronised backward passes"),
     ("elapsed_seconds", "total_step_ms", 1e-3, "Time in all steps"),
     ("lost_seconds", "total_exposed_ms", 1e-3, "Exposed time in all steps"),
+    ("input_wait_seconds", "total_input_ms", 1e-3, "Time between all steps, outside the optimizer"),
+    ("nonfinite_steps", "nonfinite", 1, "Steps in which some rank's gradient was not finite"),
+    ("overflow_steps", "overflows", 1, "Steps that a GradScaler skipped"),
 ]
 
 

@@ -12,15 +12,23 @@ from gradhooks.telemetry.records import StartRecord
 
 log = logging.getLogger("gradhooks")
 
-# Bytes allowed from the start, and bytes added by each step. Over a million steps these come to 88 MB.
-# Step lines without their buckets, which `sampling` rations, take under 12 MB more.
-ALLOWANCES = {
-    "buckets": (16_000_000, 50),
+# Bytes allowed from the start, and bytes added by each step. Over a million steps these come to 73 MB.
+# Step lines without their buckets and places, which `sampling` rations, take under 27 MB more.
+ALLOWANCES: dict[str, tuple[int, float]] = {
+    "buckets": (16_000_000, 28),
+    "places": (2_000_000, 4),
+    "nonfinite": (500_000, 0.5),
     "spans": (6_000_000, 2),
     "plans": (8_000_000, 4),
     "events": (1_000_000, 1),
 }
-_ALLOWANCE_OF = {"span": "spans", "model": "plans", "plan": "plans", "profile": "plans"}
+_ALLOWANCE_OF = {
+    "span": "spans",
+    "nonfinite": "nonfinite",
+    "model": "plans",
+    "plan": "plans",
+    "profile": "plans",
+}
 _NEEDED_LATER = ("start", "model", "plan")
 
 
@@ -74,13 +82,15 @@ class RankFile:
         return line if self._spend(allowance, len(line)) else ""
 
     def _encode_step(self, record: Mapping[str, Any]) -> str:
-        """A step is always written, and its bucket timings while their allowance lasts."""
+        """A step is always written, and its bucket timings and places while their allowances last."""
         self._steps += 1 + (record["skipped"]["steps"] if "skipped" in record else 0)
+        if "places" in record and not self._spend("places", len(encoding.line({"places": record["places"]}))):
+            record = {name: value for name, value in record.items() if name != "places"}
         bare = encoding.step_line({**record, "buckets": []})
         whole = encoding.step_line(record) if record["buckets"] else bare
         return whole if self._spend("buckets", len(whole) - len(bare)) else bare
 
-    def _left(self, allowance: str) -> int:
+    def _left(self, allowance: str) -> float:
         initial, per_step = ALLOWANCES[allowance]
         return initial + per_step * self._steps - self._spent[allowance]
 

@@ -61,14 +61,16 @@ class Recorder:
                 self._stats.add(cast(StepRecord, record))
                 if self._file is not None:
                     self._sampler.add(cast(StepRecord, record))
-            elif self._file is not None:
+                return
+            is_news = record["kind"] != "nonfinite" or self._stats.add_nonfinite(record["overflow"])
+            if is_news and self._file is not None:
                 self._put(record)
         except (KeyError, TypeError):
             if self._file is not None:
                 self._file.dropped["malformed"] += 1
 
     def stats(self) -> dict[str, float]:
-        """This rank's figures: medians of the latest steps. docs/report.md lists the keys."""
+        """This rank's figures over the latest steps. docs/report.md lists the keys."""
         return self._stats.figures()
 
     def flush(self) -> None:

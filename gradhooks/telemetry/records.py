@@ -107,7 +107,23 @@ class StepRecord(TypedDict):
     extra_bytes: int  # sent after the buckets: embedding rows, sparse and late gradients
     buckets: list[BucketTiming]  # on disk, empty where the size bound left them out
     contention_ms: NotRequired[float]  # CPU ranks: how much of backward went to the reduction's work
+    input_ms: NotRequired[float]  # from any backward to the next forward, outside optimizers and collectives
+    optimizer_ms: NotRequired[float]
+    collective_ms: NotRequired[list[float]]  # in the user's own: before forward, in forward, in backward
+    gc_ms: NotRequired[float]  # in Python's collector
+    places: NotRequired[dict[str, list[str]]]  # by phase, the `Place` where the rank was seen most
     skipped: NotRequired[Skipped]  # added by the recorder
+
+
+class NonFiniteRecord(TypedDict):
+    """A step in which some ranks' own gradients held a NaN or an infinity."""
+
+    kind: Literal["nonfinite"]
+    model: NotRequired[int]  # always there on disk
+    step: int
+    ranks: list[int]
+    parameter: str  # the first on the lowest of those ranks
+    overflow: bool  # a GradScaler skipped the step
 
 
 class EventRecord(TypedDict):

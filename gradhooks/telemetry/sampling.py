@@ -1,6 +1,7 @@
-"""Which steps go to disk. The rule reads only the step's number and bucket count, so all ranks agree."""
+"""Which steps go to disk. The rule reads a step's number and length, on which the ranks all but agree."""
 
 from collections.abc import Callable
+from statistics import median
 
 from gradhooks.telemetry.records import StepRecord
 from gradhooks.telemetry.stats import exposed_ms
@@ -10,6 +11,8 @@ STRIDE = 47  # a prime, so that it does not fall in with work that a loop does e
 EVERY_BUCKET_UNTIL = 32
 BUCKETS_PER_LINE = 64  # on average, while every step is written
 BUCKETS_PER_SAMPLE = 16  # and after that
+SLOW = 1.5  # times the usual step
+_SLOWER = 1.2  # times the last slow step that was written within this stride
 
 
 def keeps_buckets(step: int, buckets: int) -> bool:
@@ -29,7 +32,9 @@ class Sampler:
         self._held: StepRecord | None = None
         self._steps = 0
         self._step_ms = self._exposed_ms = self._max_step_ms = 0.0
-        self._releases = 0
+        self._releases = self._slow_steps = 0
+        self._lengths: list[float] = []  # of the steps in this stride
+        self._bar = float("inf")  # a longer step is written
 
     def add(self, record: StepRecord) -> None:
         held, self._held = self._held, None
@@ -38,9 +43,17 @@ class Sampler:
             self._step_ms += held["end"]
             self._exposed_ms += exposed_ms(held)
             self._max_step_ms = max(self._max_step_ms, held["end"])
-        step = record["step"]
+        step, length = record["step"], record["end"]
+        self._lengths.append(length)
+        if step % STRIDE == 0:
+            # If slow steps come more often than one to a stride, the bar rises, which bounds the file.
+            too_many = max(self._slow_steps - step // STRIDE, 0)
+            self._bar, self._lengths = SLOW * median(self._lengths) * 2 ** (too_many / 100), []
         if step < EVERY_STEP_UNTIL or step % STRIDE == 0:
             self._pass_on(record, keeps_buckets(step, len(record["buckets"])))
+        elif length > self._bar:
+            self._bar, self._slow_steps = _SLOWER * length, self._slow_steps + 1
+            self._pass_on(record, with_buckets=False)
         else:
             self._held = record
 

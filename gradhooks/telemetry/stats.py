@@ -1,12 +1,16 @@
 """One wrapper's figures on this rank, over its latest steps."""
 
 from collections import deque
-from statistics import median
+from math import ceil
+from statistics import fmean, median
 
 from gradhooks.telemetry.records import BucketTiming, StepRecord
 
 WINDOW = 100
+START_UP_STEPS = 2
+"""The first steps compile and allocate, which no later one does, so means leave them out."""
 PHASES = ("step_ms", "before_forward_ms", "forward_ms", "backward_ms", "exposed_ms")
+MEANS = ("mean_step_ms", "input_ms", "optimizer_ms", "collective_ms")
 
 
 def exposed_ms(record: StepRecord) -> float:
@@ -25,23 +29,41 @@ def phases(record: StepRecord) -> tuple[float, float, float, float, float]:
     )
 
 
+def _averaged(record: StepRecord) -> tuple[float, float, float, float]:
+    """In the order of `MEANS`."""
+    own = record.get("input_ms", record["forward_start"]), record.get("optimizer_ms", 0.0)
+    return record["end"], *own, sum(record.get("collective_ms", ()))
+
+
 class Stats:
     def __init__(self) -> None:
         self.model = 0
-        self.steps = 0
-        self.total_step_ms = self.total_exposed_ms = 0.0
+        self.steps = self.nonfinite = self.overflows = 0
+        self.total_step_ms = self.total_exposed_ms = self.total_input_ms = 0.0
+        self._settled: deque[tuple[float, ...]] = deque(maxlen=WINDOW)
         self._recent: deque[tuple[float, ...]] = deque(maxlen=WINDOW)
         self._buckets: list[BucketTiming] = []  # of the latest step that timed them
         self._extra_bytes = 0
 
     def add(self, record: StepRecord) -> None:
-        times = phases(record)
+        times, averaged = phases(record), _averaged(record)
         self._buckets, self._extra_bytes = record["buckets"] or self._buckets, record["extra_bytes"]
         self._recent.append(times)
+        if self.steps <= START_UP_STEPS:
+            self._settled.clear()
+        self._settled.append(averaged)
+        self.total_input_ms += averaged[1]
         self.model = record["model"]
         self.steps += 1
         self.total_step_ms += times[0]
         self.total_exposed_ms += times[-1]
+
+    def add_nonfinite(self, overflow: bool) -> bool:
+        """False for what only follows from an earlier fault."""
+        is_news = not self.nonfinite
+        self.overflows += overflow
+        self.nonfinite += not overflow
+        return is_news
 
     def figures(self) -> dict[str, float]:
         """Flat and numeric, with the same keys before the first step, so that any logger takes it."""
@@ -50,10 +72,15 @@ class Stats:
             name: round(median(column), 3)
             for name, column in zip(PHASES, zip(*recent, strict=True), strict=True)
         }
-        buckets = self._buckets
+        columns = list(zip(*(self._settled.copy() or [(0.0,) * len(MEANS)]), strict=True))
+        buckets, lengths = self._buckets, sorted(columns[0])
         return {
             "steps": self.steps,
             **medians,
+            **{name: round(fmean(column), 3) for name, column in zip(MEANS, columns, strict=True)},
+            "p99_step_ms": lengths[ceil(0.99 * len(lengths)) - 1],
+            "nonfinite": self.nonfinite,
+            "overflows": self.overflows,
             "exposed_share": medians["exposed_ms"] / medians["step_ms"] if medians["step_ms"] else 0.0,
             "buckets": len(buckets),
             "bytes": sum(b["bytes"] for b in buckets) + self._extra_bytes,

@@ -128,6 +128,10 @@ class Table:
         packer.add_gradient(self.number, kind)  # whatever earlier passes left in .grad
         return packer.buffer.views[self.number], int(not packer.begin(self.number)), packer.scales[kind]
 
+    def show(self, part: torch.Tensor) -> None:
+        assert self._packer is not None
+        self._packer.show(self.number, part)
+
     def took_dense_part(self) -> None:
         self.dense_at, self._took_dense = self._clock and self._clock(), True
         self._count_part()
@@ -152,6 +156,7 @@ class Table:
             rows, ids = rows.masked_fill((ids == padding).unsqueeze(1), 0), self._spread(ids, ids == padding)
         self._ids.append(ids)
         self._rows.append(rows)
+        self.show(rows)
         return (None,)
 
     @hidden_from_dynamo

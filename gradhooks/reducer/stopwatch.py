@@ -1,0 +1,114 @@
+"""Divide one wrapper's step among the things that the loop does, with a time stamp at each change."""
+
+import sys
+import threading
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gradhooks.comm.stream import Clock, Stamp
+from gradhooks.telemetry.places import Place, place_of
+
+Phase = Literal["before_forward", "optimizer", "forward", "forward_wait", "backward", "exposed"]
+"""`before_forward` is the time between any backward and the next forward, outside the optimizer."""
+
+_MOST_LAPS = 4000  # forwards may go on for ever with no backward
+_MOST_DEVICE_LAPS = 64  # after these, optimizers and collectives are not worth a device's events
+
+
+@dataclass
+class Laps:
+    """Of one step. A lap is its phase, whether it is spent in a collective of the user's, and its start."""
+
+    begun: list[tuple[Phase, bool, Stamp]] = field(default_factory=list)
+    places: dict[Phase, Counter[Place]] = field(default_factory=dict)  # where the host was seen
+    gc_seconds: float = 0.0
+
+
+class Stopwatch:
+    def __init__(self, clock: Clock) -> None:
+        self.laps = Laps()
+        self.thread = 0  # that runs the loop
+        self._clock, self._most = clock, _MOST_DEVICE_LAPS if clock.runs_behind_host else _MOST_LAPS
+        self._phase: Phase = "before_forward"
+        self._optimizer: int | None = None  # the outermost that is stepping
+        self._in_collective = False
+
+    # The wrapper's own progress.
+
+    def enter(self, phase: Phase) -> Stamp:
+        self._phase, self._in_collective = phase, False
+        if phase == "forward":
+            self.thread = threading.get_ident()
+        return self._lap()
+
+    def next_step(self) -> tuple[Laps, Stamp]:
+        """The laps so far, and the moment at which they end."""
+        laps, self.laps = self.laps, Laps()
+        return laps, self.enter("before_forward")
+
+    def reset(self) -> None:
+        """Nothing is timed until the wrapper's next forward or backward."""
+        self.laps, self._phase = Laps(), "before_forward"
+
+    # What else the process does.
+
+    def follow(self, phase: Phase) -> None:
+        """Some wrapper has entered this phase. Here its work is forward, and its wait a collective."""
+        if self._phase not in ("backward", "exposed"):
+            self._phase = "before_forward" if phase == "before_forward" else "forward"
+            self._in_collective = phase in ("forward_wait", "exposed")
+            self._note_change(_MOST_LAPS)
+
+    def optimizer_began(self, optimizer: object) -> None:
+        if self._optimizer is None:
+            self._optimizer = id(optimizer)
+            self._note_change(self._most)
+
+    def optimizer_ended(self, optimizer: object) -> None:
+        if self._optimizer == id(optimizer):
+            self._optimizer = None
+            self._note_change(_MOST_LAPS)
+
+    def collective_began(self) -> bool:
+        """False if it is not to be timed."""
+        if self._in_collective or self._phase == "exposed" or self.thread != threading.get_ident():
+            return False
+        self._in_collective = True
+        self._note_change(self._most)
+        return True
+
+    def collective_ended(self) -> None:
+        self._in_collective = False
+        self._note_change(_MOST_LAPS)
+
+    def sample(self) -> None:
+        """On another thread. While a device is still in an earlier phase, the host does not hold it up."""
+        laps = self.laps
+        if not 0 < len(laps.begun) < _MOST_LAPS:
+            return
+        phase, in_collective, began = laps.begun[-1]
+        with suppress(RuntimeError):  # the watchdog reports a device that has failed
+            if not in_collective and phase not in ("forward_wait", "exposed") and self._clock.passed([began]):
+                place = place_of(sys._current_frames().get(self.thread))
+                # Replaced and never changed, since the loop's thread may be reading them.
+                laps.places = laps.places | {phase: laps.places.get(phase, Counter()) + Counter([place])}
+
+    def _current(self) -> tuple[Phase, bool]:
+        """An optimizer may run forward and backward, through a closure."""
+        stepping = self._optimizer is not None and self._phase == "before_forward"
+        return "optimizer" if stepping else self._phase, self._in_collective
+
+    def _note_change(self, most: int) -> None:
+        begun = self.laps.begun
+        if 0 < len(begun) < most and begun[-1][:2] != self._current() and not self._clock.is_capturing():
+            self._lap()
+
+    def _lap(self) -> Stamp:
+        stamp, begun = self._clock.now(), self.laps.begun
+        if len(begun) < _MOST_LAPS - 1:
+            begun.append((*self._current(), stamp))
+        elif len(begun) < _MOST_LAPS:
+            begun.append(("forward", False, stamp))
+        return stamp
