@@ -34,7 +34,7 @@ def report(
         int | None, Option(min=1, max=1_000_000, help="This many ranks.", rich_help_panel=_IF)
     ] = None,
 ) -> None:
-    """Say how much of a step is communication, whose fault that is, and what to change."""
+    """Say where a job's time goes, whose fault that is, and what to change."""
     from gradhooks.report import output, terminal
     from gradhooks.report.compare import Comparison
     from gradhooks.report.summary import summarize

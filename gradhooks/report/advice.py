@@ -6,15 +6,12 @@ from dataclasses import dataclass
 from gradhooks.report.analysis import Analysis
 from gradhooks.report.replay import NoPrediction, Prediction, Replay, Scenario
 
-HEALTHY_SHARE = 0.05
-"""A job that exposes less than this is healthy. So is one under twice this, if no exact change helps."""
 WORTH_A_CHANGE = 0.03
 WORTH_A_LOSS = 0.08
 
 
 @dataclass(frozen=True)
 class Advice:
-    healthy: bool
     exact: Prediction | None  # the best change that leaves the gradients as they are
     lossy: Prediction | None  # a codec, if it beats that by enough
     shared_memory: bool  # the ranks could use it, and were told not to
@@ -35,10 +32,7 @@ def advise(analysis: Analysis, replay: Replay | None) -> Advice:
     lossy = _best([p for p in tried if p.lossy], (exact or analysis).step_ms, WORTH_A_LOSS)
     if replay and replay.ranks > 1:
         tried += _predict(replay, _hardware_changes(replay))
-    shared_memory = _could_share_memory(analysis)
-    limit = HEALTHY_SHARE * (1 if exact or shared_memory else 2)
-    healthy = analysis.straggler is None and analysis.exposed_share < limit
-    return Advice(healthy, exact, lossy, shared_memory, tried)
+    return Advice(exact, lossy, _could_share_memory(analysis), tried)
 
 
 def _config_changes(replay: Replay) -> Iterator[Scenario]:

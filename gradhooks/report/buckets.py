@@ -39,6 +39,20 @@ class Wire:
     tail_ms: float  # from the last bucket's end to the step's: the ranks' final round, and `extra_bytes`
 
 
+@dataclass(frozen=True)
+class Culprit:
+    """The bucket behind most of the exposed time on the wire."""
+
+    bucket: int
+    bytes: int
+    exposed_ms: float
+    parameter: str
+    parameter_bytes: int | None  # set if it is named for its size, and not for coming last
+    embedding: str | None  # "tied" or "plain", if the parameter is a large embedding
+    ready_share: float  # how far into backward the bucket was ready
+    held_back: int  # buckets that were ready before it, and had to wait their turn
+
+
 def measure(run: Run, table: Table, plan: Record | None) -> Wire | None:
     """None if no step has bucket timings."""
     samples = _samples(run, table, len(plan["buckets"]) if plan else 1)
@@ -93,6 +107,46 @@ def shared_time(started: np.ndarray, finished: np.ndarray) -> np.ndarray:
     )
     earned = np.concatenate([[0.0], np.cumsum(np.diff(edges) / np.maximum(active[:-1], 1))])
     return earned[np.searchsorted(edges, finished)] - earned[np.searchsorted(edges, started)]
+
+
+def find_culprit(wire: Wire, profile: Record | None) -> Culprit | None:
+    bucket = max(wire.buckets, key=lambda b: b.exposed_ms)
+    if bucket.exposed_ms <= 0:
+        return None
+    blocker, held = _blocker(wire)
+    bucket = blocker if held else bucket
+    members = set(bucket.parameters)
+    known = [p for p in (profile["parameters"] if profile else ()) if p["name"] in members]
+    largest = max(known, key=lambda p: p["bytes"], default=None)
+    by_size = largest is not None and not held and largest["bytes"] * 2 > bucket.bytes
+    named = largest if by_size else next((p for p in known if p["name"] == bucket.last), None)
+    return Culprit(
+        bucket=bucket.index,
+        bytes=bucket.bytes,
+        exposed_ms=bucket.exposed_ms + sum(b.exposed_ms for b in held),
+        parameter=named["name"] if named else bucket.last,
+        parameter_bytes=named["bytes"] if named and by_size else None,
+        embedding=_embedding(named) if named else None,
+        ready_share=min(max(bucket.ready_ms / max(wire.backward_ms, 0.001), 0.0), 1.0),
+        held_back=len(held),
+    )
+
+
+def _blocker(wire: Wire) -> tuple[Bucket, list[Bucket]]:
+    """The bucket that is ready last, and those it holds back, if they make most of the exposed time."""
+    last = max(wire.buckets, key=lambda b: b.ready_ms)
+    well_before = last.ready_ms - 0.1 * wire.backward_ms
+    held = [b for b in wire.buckets if b.index > last.index and b.ready_ms < well_before]
+    matters = 2 * sum(b.exposed_ms for b in held) > sum(b.exposed_ms for b in wire.buckets)
+    return last, held if matters else []
+
+
+def _embedding(parameter: Record) -> str | None:
+    if parameter.get("embedding") in ("tied", "plain"):
+        return parameter["embedding"]
+    if parameter.get("dense_ready") is not None:
+        return "tied"
+    return None if parameter.get("row_bytes") is None else "plain"
 
 
 def fit_link(sizes: list[float], times: list[float], usual_latency_ms: float) -> Link:

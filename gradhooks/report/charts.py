@@ -1,5 +1,6 @@
-"""The page's charts, as Plotly figures. Their size depends little on the number of steps or ranks."""
+"""The page's charts, as Plotly figures. A point that stands for a step has that step's number as its x."""
 
+from collections.abc import Sequence
 from html import escape
 from typing import Any
 
@@ -7,34 +8,40 @@ import numpy as np
 
 from gradhooks.report.analysis import Analysis
 from gradhooks.report.lateness import lateness
-from gradhooks.report.run import Run, Table
+from gradhooks.report.run import Table
 from gradhooks.report.text import printable
 
 Figure = dict[str, Any]
 
-COLORS = {
-    "before_forward": "#cbd2dc",
-    "forward": "#9cc3e6",
-    "backward": "#3572b0",
-    "bucket": "#3fa58b",
-    "culprit": "#7a4fb5",
-    "contention": "#f6cb7d",
-    "wait": "#f0963c",
-    "late": "#cf3b3b",
+COLORS = {  # each has one meaning, wherever it is on the page
+    "compute": "#5f93c9",
+    "before_forward": "#d9c7a3",
+    "forward": "#b3d3ee",
+    "backward": "#24558c",
+    "optimizer": "#8d7cc3",
+    "input": "#e3c23c",
+    "communication": "#f0862c",
+    "late_rank": "#cf3b3b",
+    "pauses": "#d96fb4",
+    "start_up": "#a9b98f",
+    "restarts": "#7a5238",
+    "waiting": "#d5dae2",
+    "bucket": "#2f9c80",
     "step": "#27303f",
+    "rank": "#8792a2",
 }
-MAX_POINTS = 1500
-MAX_CELLS = 120
+_LABEL_WIDTH = 56
 
 
 def figure(data: list[Figure], height: int, x: Figure, y: Figure, **layout: Any) -> Figure:
     axis = {"gridcolor": "#edf0f4", "zeroline": False, "automargin": True, "linecolor": "#cbd2dc"}
     base = {
         "height": height,
-        "margin": {"l": 56, "r": 12, "t": 30, "b": 40},
+        "margin": {"l": 56, "r": 16, "t": 30, "b": 40},
         "font": {"family": "Inter, system-ui, sans-serif", "size": 12, "color": "#4a5568"},
+        "showlegend": True,
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"},
-        "hoverlabel": {"namelength": -1},
+        "hoverlabel": {"bgcolor": "white", "font": {"color": "#27303f", "size": 12}, "align": "left"},
         "xaxis": axis | x,
         "yaxis": axis | y,
     }
@@ -42,127 +49,93 @@ def figure(data: list[Figure], height: int, x: Figure, y: Figure, **layout: Any)
 
 
 def label(name: object) -> str:
-    """Plotly reads a subset of HTML in its labels."""
-    return escape(printable(name, 120), quote=False)
+    """Plotly reads a subset of HTML in its labels, and never wraps them."""
+    text = printable(name, 3 * _LABEL_WIDTH)
+    pieces = (text[start : start + _LABEL_WIDTH] for start in range(0, len(text), _LABEL_WIDTH))
+    return "<br>".join(escape(piece, quote=False) for piece in pieces)
 
 
 def numbers(values: Any) -> list[Any]:
-    return np.round(np.asarray(values, dtype=float), 3).tolist()
+    return np.round(np.asarray(values, dtype=float), 2).tolist()
 
 
-def step_times(run: Run, analysis: Analysis) -> Figure:
-    """The median rank's step and exposed time. Attempts follow one another along the axis."""
-    series: dict[str, list[Any]] = {"x": [], "step": [], "longest": [], "exposed": []}
-    marks, first = [], 0
-    for number, attempt in enumerate(run.attempts):
-        wrapper = attempt.wrappers.get(analysis.wrapper.number)
-        if wrapper is None or not len(wrapper.table):
-            continue
-        for name, values in _binned(wrapper.table, first).items():
-            series[name] += [*numbers(values), None]
-        marks += [(first, f"attempt {number}")] if first else []
-        first += int(wrapper.table.steps[-1]) + 1
+def step_times(table: Table) -> Figure:
     line = {
-        "x": series["x"],
-        "mode": "lines" if first > 3 else "lines+markers",
-        "hovertemplate": "%{y:.1f} ms",
+        "name": "one step",
+        "x": table.steps.tolist(),
+        "y": numbers(table.lengths),
+        "mode": "lines+markers" if len(table) <= 300 else "lines",
+        "line": {"color": COLORS["step"], "width": 1.2},
+        "marker": {"size": 4},
+        "hovertemplate": "step %{x}: %{y:,.1f} ms<extra></extra>",
     }
-    data = [
-        line | {"name": "step", "y": series["step"], "line": {"color": COLORS["step"], "width": 1.6}},
-        line | {"name": "exposed", "y": series["exposed"], "line": {"color": COLORS["wait"], "width": 1.6}},
-    ]
-    data[1] |= {"fill": "tozeroy", "fillcolor": "rgba(240,150,60,0.18)"} if not marks else {}
-    if series["longest"] != series["step"]:
-        longest = {
-            "name": "longest step nearby",
-            "y": series["longest"],
-            "line": {"color": "#b5bdca", "width": 1},
+    # On a linear scale, one step that compiles would flatten the rest.
+    steep = table.lengths.max() > 10 * np.median(table.lengths)
+    y = {"type": "log", "title": {"text": "ms, log scale"}} if steep else _ms_axis()
+    return figure([line], 230, _step_axis(table), y, hovermode="x")
+
+
+def lateness_over_time(table: Table, late: Sequence[int]) -> Figure:
+    """The rank that arrived last in each step."""
+    behind = lateness(table, late)
+    ranks, times = table.ranks[behind.argmax(axis=1)], behind.max(axis=1)
+    points = [
+        {
+            "name": name,
+            "x": table.steps[chosen].tolist(),
+            "y": numbers(times[chosen]),
+            "customdata": ranks[chosen].tolist(),
+            "mode": "markers",
+            "marker": {"color": color, "size": 6 if len(table) <= 300 else 3},
+            "hovertemplate": "step %{x}: rank %{customdata}, by %{y:,.1f} ms<extra></extra>",
         }
-        data.insert(0, line | longest)
-    # A first step that compiles, or one long pause, must not flatten the rest. Zooming out shows them.
-    top = min(max(filter(None, series["longest"]), default=1), 3 * analysis.step_ms) * 1.08
-    dashed = {
-        "type": "line",
-        "yref": "paper",
-        "y0": 0,
-        "y1": 1,
-        "line": {"dash": "dot", "color": COLORS["late"]},
-    }
-    shapes = [
-        dashed | {"x0": x, "x1": x, "label": {"text": text, "textposition": "end"}} for x, text in marks
+        for name, color, chosen in _by_blame(ranks, late)
     ]
-    y = {"title": {"text": "ms"}, "range": [0, top]}
-    return figure(data, 270, {"title": {"text": "step"}}, y, hovermode="x unified", shapes=shapes)
-
-
-def _binned(table: Table, first: int) -> dict[str, np.ndarray]:
-    step, exposed = np.nanmedian(table["end"], axis=1), np.nanmedian(table.exposed, axis=1)
-    longest = np.fmax(step, np.nanmax(np.nan_to_num(table["skipped_max_ms"], posinf=0), axis=1))
-    _, starts = np.unique(table.steps * (MAX_POINTS / (table.steps[-1] + 1)) // 1, return_index=True)
-    counts = np.diff(starts, append=len(table))
-    return {
-        "x": first + table.steps[starts],
-        "step": np.add.reduceat(step, starts) / counts,
-        "longest": np.maximum.reduceat(longest, starts),
-        "exposed": np.add.reduceat(exposed, starts) / counts,
-    }
+    y = _ms_axis(max(float(times.max()), 0.1 * float(np.median(table.lengths))))
+    return figure(points, 200, _step_axis(table), y, hovermode="closest")
 
 
 def lateness_by_rank(analysis: Analysis) -> Figure:
-    table = analysis.settled
-    low, middle, high = np.quantile(lateness(table), [0.1, 0.5, 0.9], axis=0)
-    late = [analysis.straggler.rank, *analysis.straggler.also_late] if analysis.straggler else []
-    few = len(table.ranks) <= 64
-    points = {
-        "x": table.ranks.tolist(),
-        "y": numbers(middle),
-        "mode": "markers",
-        "marker": {
-            "color": [COLORS["late" if rank in late else "backward"] for rank in table.ranks],
-            "size": [11 if few or rank in late else 4 for rank in table.ranks],
-            "line": {"width": 0},
-            "opacity": 1,
-        },
-        "error_y": {"array": numbers(high - middle), "arrayminus": numbers(middle - low), "color": "#b5bdca"}
-        | {"thickness": 1.5 if few else 0.5, "width": 5 if few else 0},
-        "text": [label(analysis.attempt.starts[rank]["host"]) for rank in table.ranks],
-        "hovertemplate": "rank %{x} on %{text}: %{y:.1f} ms<extra></extra>",
-    }
-    names = [
-        {"x": rank, "y": float(middle[table.ranks == rank][0]), "text": f"rank {rank}"}
-        | {"showarrow": False, "xanchor": "right", "xshift": -8}
-        for rank in late[:1]
+    table, late = analysis.sample.table, [each.rank for each in analysis.stragglers]
+    ranks, means = table.ranks, analysis.sample.mean(lateness(table, late).clip(0))
+    bars = [
+        {
+            "type": "bar",
+            "name": name,
+            "x": ranks[chosen].tolist(),
+            "y": numbers(means[chosen]),
+            "width": max(0.6, len(ranks) / 200),
+            "marker": {"color": color},
+            "customdata": [label(analysis.attempt.starts[rank]["host"]) for rank in ranks[chosen]],
+            "hovertemplate": "rank %{x} on %{customdata}:<br>a mean of %{y:,.1f} ms<extra></extra>",
+        }
+        for name, color, chosen in _by_blame(ranks, late)
     ]
-    reach = max(0.05 * analysis.step_ms, 0.01)  # so that noise looks like noise
-    y = {"title": {"text": "ms behind peers"}, "zeroline": True, "zerolinecolor": "#8792a2"}
-    y["range"] = [1.15 * min(float(low.min()), -reach / 2), 1.15 * max(float(high.max()), reach)]
-    return figure([points], 270, rank_axis(table), y, annotations=names, showlegend=False)
+    names = [{"x": rank, "y": float(means[ranks == rank][0]), "text": f"rank {rank}"} for rank in late[:1]]
+    names = [name | {"showarrow": False, "yanchor": "bottom"} for name in names]
+    x = {"title": {"text": "rank"}, "showgrid": False} | ({"dtick": 1} if ranks[-1] < 16 else {})
+    y = _ms_axis(1.1 * max(float(means.max()), 0.1 * analysis.step_ms))
+    return figure(bars, 220, x, y, annotations=names, barmode="overlay")
 
 
-def lateness_over_time(analysis: Analysis) -> Figure:
-    """Ranks that share a cell show their worst, so that one late rank among hundreds stays visible."""
-    table = analysis.settled
-    steps = np.arange(0, len(table), 1 + len(table) // MAX_CELLS)
-    ranks = np.arange(0, len(table.ranks), 1 + (len(table.ranks) - 1) // 64)
-    means = np.add.reduceat(lateness(table), steps) / np.diff(steps, append=len(table))[:, None]
-    cells = np.maximum.reduceat(means, ranks, axis=1).clip(0)
-    who = "rank" if len(ranks) == len(table.ranks) else "the worst of the ranks from"
-    heat = {
-        "type": "heatmap",
-        "x": table.steps[steps].tolist(),
-        "y": table.ranks[ranks].tolist(),
-        "z": numbers(cells.T),
-        "zmin": 0,
-        "zmax": max(float(np.quantile(cells.max(axis=1), 0.9)), 0.2 * analysis.step_ms),
-        "colorscale": [[0, "#f7f8fa"], [1, COLORS["late"]]],
-        "colorbar": {"thickness": 10, "outlinewidth": 0, "ticksuffix": " ms"},
-        "hovertemplate": f"step %{{x}}, {who} %{{y}}: %{{z:.1f}} ms<extra></extra>",
-    }
-    y = rank_axis(table) | {"autorange": "reversed", "range": None}
-    return figure([heat], min(110 + 22 * len(ranks), 300), {"title": {"text": "step"}, "showgrid": False}, y)
+def _by_blame(ranks: np.ndarray, late: Sequence[int]) -> list[tuple[str, str, np.ndarray]]:
+    blamed = np.isin(ranks, late)
+    groups = [
+        ("a rank that is not blamed", COLORS["rank"], ~blamed),
+        ("a late rank", COLORS["late_rank"], blamed),
+    ]
+    return [group for group in groups if group[2].any()]
 
 
-def rank_axis(table: Table) -> Figure:
-    margin = max(0.5, 0.01 * len(table.ranks))
-    axis = {"title": {"text": "rank"}, "showgrid": False, "range": [-margin, int(table.ranks[-1]) + margin]}
-    return axis | ({"dtick": 1} if table.ranks[-1] < 12 else {})
+def _step_axis(table: Table) -> Figure:
+    first, last = int(table.steps[0]), int(table.steps[-1])
+    margin = max(0.5, 0.01 * (last - first))
+    axis = {"title": {"text": "step"}, "range": [first - margin, last + margin], "tickformat": ",d"}
+    return axis | ({"dtick": 1} if last - first < 10 else {})
+
+
+def _ms_axis(top: float | None = None) -> Figure:
+    """A `top` well above noise makes it look like noise."""
+    return {"title": {"text": "ms"}, "rangemode": "tozero"} | (
+        {"range": [-0.04 * top, 1.08 * top]} if top else {}
+    )

@@ -15,12 +15,14 @@ from gradhooks.report.summary import Report
 from gradhooks.report.text import ms, printable, size
 
 _PARTS = {
-    "before_forward": "time before forward",
-    "forward": "forward",
-    "backward": "backward",
+    "compute": "compute",
+    "optimizer": "the optimizer",
+    "input": "input",
     "wire": "exposed time on the wire",
-    "late": "waiting for the last rank",
     "contention": "the reduction's CPU time",
+    "collectives": "the script's own collectives",
+    "late_rank": "waiting for a late rank",
+    "pauses": "pauses",
 }
 
 
@@ -32,13 +34,14 @@ class Comparison:
     @property
     def headline(self) -> str:
         a, b = self.a, self.b
-        steps = f"{ms(b.step_ms)} a step against {ms(a.step_ms)}"
-        if abs(b.step_ms - a.step_ms) <= max(2 * np.hypot(_error(a), _error(b)), 0.02 * a.step_ms):
+        a_ms, b_ms = a.account.step_ms, b.account.step_ms
+        steps = f"{ms(b_ms)} for a mean step against {ms(a_ms)}"
+        if abs(b_ms - a_ms) <= max(2 * np.hypot(_error(a), _error(b)), 0.02 * a_ms):
             return f"B is as fast as A, within noise: {steps}."
-        faster = b.step_ms < a.step_ms
+        faster = b_ms < a_ms
         gains = {part: (_parts(a)[part] - _parts(b)[part]) * (1 if faster else -1) for part in _PARTS}
         part = max(gains, key=gains.__getitem__)
-        speed = f"{a.step_ms / b.step_ms:.2f} times as fast as" if faster else "slower than"
+        speed = f"{a_ms / b_ms:.2f} times as fast as" if faster else "slower than"
         return f"B is {speed} A: {steps}. The largest change is {ms(gains[part])} in {_PARTS[part]}."
 
     @property
@@ -51,7 +54,7 @@ class Comparison:
     def to_json(self) -> dict[str, Any]:
         return {
             "verdict": self.headline,
-            "speedup": round(self.a.step_ms / self.b.step_ms, 4),
+            "speedup": round(self.a.account.step_ms / self.b.account.step_ms, 4),
             "differences": self.differences,
             "a": self.reports[0].to_json(),
             "b": self.reports[1].to_json(),
@@ -69,7 +72,7 @@ class Comparison:
 
     def _rows(self) -> list[list[str]]:
         a, b = self.a, self.b
-        times = [("step", a.step_ms, b.step_ms), ("exposed", a.exposed_ms, b.exposed_ms)]
+        times = [("median step", a.step_ms, b.step_ms), ("mean step", a.account.step_ms, b.account.step_ms)]
         times += [(label, _parts(a)[part], _parts(b)[part]) for part, label in _PARTS.items()]
         rows = [[label, ms(x), ms(y), f"{'+' if y > x else ''}{ms(y - x)}"] for label, x, y in times]
         rows.append(["late rank", *(str(x.straggler.rank) if x.straggler else "none" for x in (a, b))])
@@ -89,8 +92,7 @@ def _analysis(report: Report) -> Analysis:
 
 
 def _parts(analysis: Analysis) -> dict[str, float]:
-    exposed = {"wire": analysis.wire_ms, "late": analysis.late_ms, "contention": analysis.contention_ms}
-    return analysis.phases_ms | exposed
+    return analysis.account.mean_ms | analysis.account.communication_ms
 
 
 def _setup(analysis: Analysis) -> dict[str, Any]:
@@ -101,6 +103,6 @@ def _setup(analysis: Analysis) -> dict[str, Any]:
 
 
 def _error(analysis: Analysis) -> float:
-    """The standard error of the median step, from the steps' quartiles."""
-    low, high = np.quantile(np.median(analysis.steady["end"], axis=1), [0.25, 0.75])
-    return float(0.93 * (high - low) / np.sqrt(len(analysis.steady)))
+    """The standard error of the mean step."""
+    lengths = analysis.sample.table.lengths
+    return float(lengths.std() / np.sqrt(len(lengths)))

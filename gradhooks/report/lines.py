@@ -5,6 +5,8 @@ import struct
 from operator import itemgetter
 from typing import Any
 
+from gradhooks.telemetry.places import Place
+
 STEP_COLUMNS = (
     "step",
     "plan",
@@ -18,12 +20,22 @@ STEP_COLUMNS = (
     "exposed_ms",
     "extra_bytes",
 )
-OPTIONAL_COLUMNS = ("contention_ms", "skipped_steps", "skipped_step_ms", "skipped_max_ms")
-COLUMNS = (*STEP_COLUMNS, *OPTIONAL_COLUMNS, "has_buckets", "offset")
+PHASES = ("before_forward", "optimizer", "forward", "backward")
+"""What a rank's own work is divided into."""
+COLLECTIVES = ("collective_before", "collective_forward", "collective_backward")
+COLUMNS = (
+    *STEP_COLUMNS,
+    *("contention_ms", "input_ms", "optimizer_ms", "gc_ms", "skipped_steps", "skipped_step_ms"),
+    *COLLECTIVES,
+    *(f"place_{phase}" for phase in PHASES),
+    *("has_buckets", "offset"),
+)
+
+ROW_BYTES = 8 * len(COLUMNS)
 
 _step_values = itemgetter(*STEP_COLUMNS)
 _pack = struct.Struct(f"{len(COLUMNS)}d").pack
-_NOTHING_SKIPPED = {"steps": 0, "step_ms": 0, "max_step_ms": 0}
+_NOTHING_SKIPPED = {"steps": 0, "step_ms": 0}
 
 _NUMBER = (int, float)
 _MAYBE_NUMBER = (int, float, type(None))
@@ -40,6 +52,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "plan": {"model": int, "plan": int, "strategy": str, "buckets": [{"bytes": int, "parameters": [str]}]},
     "profile": {"model": int, "step": int, "backward_ms": _NUMBER, "parameters": [_PARAMETER]},
     "event": {"time": _NUMBER, "level": str, "message": str, "ranks": [int]},
+    "nonfinite": {"model": int, "step": int, "ranks": [int], "parameter": str, "overflow": bool},
     "span": {"name": str, "time": _NUMBER, "duration_ms": _NUMBER},
     "dropped": {"counts": dict},
     "step": {"model": int},
@@ -57,15 +70,25 @@ def parse(line: bytes) -> dict[str, Any]:
     return record
 
 
-def step_row(record: dict[str, Any], offset: int) -> bytes:
-    """A step as doubles, in the order of `COLUMNS`. `offset` is where its line begins."""
-    skipped = record.get("skipped", _NOTHING_SKIPPED)
+def step_row(record: dict[str, Any], offset: int, places: dict[Place, int]) -> bytes:
+    """A step as doubles, in the order of `COLUMNS`. `offset` is where its line begins.
+
+    A place is given by its number in `places`, which gains the new ones. 0 is none.
+    """
+    skipped, seen = record.get("skipped", _NOTHING_SKIPPED), record.get("places", ())
     return _pack(
         *_step_values(record),
         record.get("contention_ms", 0),
+        record.get("input_ms", record["forward_start"]),
+        record.get("optimizer_ms", 0),
+        record.get("gc_ms", 0),
         skipped["steps"],
         skipped["step_ms"],
-        skipped["max_step_ms"],
+        *record.get("collective_ms", (0, 0, 0)),
+        *(
+            places.setdefault(Place(*map(str, seen[phase])), len(places) + 1) if phase in seen else 0
+            for phase in PHASES
+        ),
         bool(record["buckets"]),
         offset,
     )

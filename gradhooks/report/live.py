@@ -2,92 +2,57 @@
 
 import os
 import time
-from collections import defaultdict, deque
 from pathlib import Path
 from types import TracebackType
 
-import numpy as np
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from gradhooks.report import lines
-from gradhooks.report.lateness import find_straggler
-from gradhooks.report.run import Record, Table
+from gradhooks.report import causes
+from gradhooks.report.analysis import analyse
+from gradhooks.report.reading import Reader
+from gradhooks.report.run import Run
 from gradhooks.report.text import ms, percent
 from gradhooks.telemetry.folder import rank_files
+from gradhooks.telemetry.stats import WINDOW
 
-WINDOW = 40
-"""The figures are medians over this many of the latest steps."""
 TERMINAL_PERIOD = 0.5
 PLAIN_PERIOD = 10.0
-_CHUNK = 4 << 20
+_LOSSES = {"input": "waiting for input", "pauses": "in pauses", "uneven": "lost to uneven work"}
 
 
 class Tail:
-    """Follows a run folder, and keeps the latest steps of the newest attempt."""
+    """Follows a run folder, and keeps its latest steps."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._offsets: dict[int, int] = defaultdict(int)
-        self._run_of: dict[int, str] = {}
-        self._starts: dict[str, tuple[float, int]] = {}  # each attempt's beginning and number
-        self._rows: dict[tuple[str, int], dict[int, deque[bytes]]] = {}
-        self._device = "cpu"
+        self._run = Run(folder)
+        self._reader = Reader(self._run, WINDOW)
 
     def read(self) -> None:
         try:
-            for rank, path in rank_files(self.folder).items():
-                self._read_rank(rank, path)
+            for rank, path in rank_files(self._run.folder).items():
+                self._reader.read_rank(rank, path)
         except OSError:  # the folder is not there yet, or no longer
             return
+        self._reader.finish()
 
     def status(self) -> str | None:
-        """None until the newest attempt has made a step. Of several wrappers, the one that waits most."""
-        newest = max(self._starts, key=self._starts.__getitem__, default="")
-        self._rows = {key: rows for key, rows in self._rows.items() if key[0] == newest}
-        tables = [Table.of({r: b"".join(own) for r, own in rows.items()}) for rows in self._rows.values()]
-        if not (tables := [table for table in tables if len(table)]):
+        """None until the newest attempt has made a step."""
+        run = self._run
+        if not run.attempts or not (analyses := analyse(run, run.attempts[-1])):
             return None
-        steps = max(int(table.steps[-1]) for table in tables) + 1
-        table = max((table.complete() for table in tables), key=lambda t: float(np.median(t.exposed)))
-        step_ms, exposed_ms = (float(np.median(np.median(x, axis=1))) for x in (table["end"], table.exposed))
-        late = find_straggler(table, self._device)
-        parts = [
-            f"step {steps:,}",
-            f"{ms(step_ms)} a step",
-            f"{percent(exposed_ms / max(step_ms, 0.001))} exposed",
-            f"rank {late.rank} late by {ms(late.late_ms)}" if late else "no late rank",
-        ]
-        attempt = self._starts.get(newest, (0, 0))[1]
-        return ", ".join(parts + ([f"attempt {attempt}"] if attempt else []))
-
-    def _read_rank(self, rank: int, path: Path) -> None:
-        if path.stat().st_size <= self._offsets[rank]:
-            return
-        with open(path, "rb") as file:
-            file.seek(self._offsets[rank])
-            for line in file.readlines(_CHUNK):
-                if not line.endswith(b"\n"):
-                    break
-                self._offsets[rank] += len(line)
-                if not line.startswith((b'{"kind":"span"', b'{"kind":"plan"', b'{"kind":"profile"')):
-                    try:
-                        self._take(rank, lines.parse(line))
-                    except lines.DAMAGED:
-                        continue
-
-    def _take(self, rank: int, record: Record) -> None:
-        if record["kind"] == "start":
-            self._run_of[rank] = record["run_id"]
-            began = record["time"] + record["clock_offset"]
-            self._starts.setdefault(record["run_id"], (began, record["attempt"]))
-        elif record["kind"] == "model":
-            self._device = record["device"]
-        elif record["kind"] == "step":
-            row = lines.step_row(record, 0)
-            rows = self._rows.setdefault((self._run_of.get(rank, ""), record["model"]), {})
-            rows.setdefault(rank, deque(maxlen=WINDOW)).append(row)
+        analysis, parts = analyses[0], [f"step {run.attempts[-1].steps:,}"]
+        if born := causes.first_nonfinite(run, [len(run.attempts) - 1]):
+            parts.append(f"NaN or infinity at step {born.step:,} on rank {born.rank}")
+        parts.append(f"{ms(analysis.account.step_ms)} a step")
+        large = causes.large_losses(analysis)
+        parts += [f"{percent(share)} {_LOSSES[cause]}" for cause, share in large.items() if cause in _LOSSES]
+        parts.append(f"{percent(analysis.exposed_share)} exposed")
+        late = analysis.straggler
+        often = f" on {percent(late.share_of_steps)} of steps" if late and late.share_of_steps < 0.9 else ""
+        parts.append(f"rank {late.rank} late by {ms(late.late_ms)}{often}" if late else "no late rank")
+        return ", ".join(parts + ([f"attempt {analysis.attempt.number}"] if analysis.attempt.number else []))
 
 
 class LiveView:

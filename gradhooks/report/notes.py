@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradhooks.errors import name_ranks
-from gradhooks.report.analysis import WARM_UP_STEPS, Analysis
+from gradhooks.report.analysis import Analysis
 from gradhooks.report.run import Attempt, Run
+from gradhooks.report.sample import WARM_UP_STEPS
 from gradhooks.report.text import count, printable
 from gradhooks.telemetry.sampling import EVERY_STEP_UNTIL, STRIDE
 
@@ -17,6 +18,8 @@ _DROPPED = {
     "queue": "records, as they came faster than the disk took them",
     "malformed": "records that could not be encoded",
     "buckets": "steps' bucket timings, to keep within the size bound",
+    "places": "steps' lines of code, to keep within the size bound",
+    "nonfinite": "records of overflows, to keep within the size bound",
     "spans": "spans, to keep within the size bound",
     "plans": "plans or profiles, to keep within the size bound",
     "events": "warnings, to keep within the size bound",
@@ -98,9 +101,9 @@ def _basis(analysis: Analysis) -> Iterator[str]:
     steady, settled = (int((t.steps >= WARM_UP_STEPS).sum()) for t in (analysis.steady, analysis.settled))
     if steady < 0.75 * settled:
         share = f"{steady} of {settled} steps"
-        yield f"The plan changed during the run. The figures are for the most used plan, on {share}."
+        yield f"The plan changed during the run. The medians are for the most used plan, on {share}."
     if np.nansum(table["skipped_steps"]):
-        yield f"After step {EVERY_STEP_UNTIL:,}, one step in {STRIDE} is on disk."
+        yield f"After step {EVERY_STEP_UNTIL:,}, one step in {STRIDE} is on disk, and the slow ones."
     if analysis.wrapper.profile is None and analysis.wire and analysis.attempt.world > 1:
         yield "The gradients' profile, made after ten steps, is missing, so no other strategy was tried."
     if analysis.wire is None and analysis.attempt.world > 1:

@@ -16,24 +16,30 @@ from gradhooks.report.trace import write_trace
 
 
 def publish(report: Report, *, as_json: bool = False, out: Path | None = None) -> None:
-    """The files go to `out`, or else the run's folder. Failing to write them is only a warning."""
-    console = terminal.make_console()
+    """The files go to `out`, or else the run's folder. They come first, as a pipe may close at any line."""
+    written = _write_files(report, out or report.run.folder)
     if as_json:
         print(json.dumps(report.to_json(), indent=2))
-    else:
-        terminal.show(report, console)
-    page, trace = ((out or report.run.folder) / name for name in ("report.html", "trace.json"))
+        return
+    console = terminal.make_console()
+    terminal.show(report, console)
+    if written:
+        console.print(written, soft_wrap=True)
+
+
+def _write_files(report: Report, folder: Path) -> str | None:
+    """Says where they are. Failing is only a warning."""
+    page, trace = folder / "report.html", folder / "trace.json"
     try:
-        page.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         _replace(page, lambda file: file.write(render(report)))
         whole = _replace(trace, lambda file: write_trace(report.run, file))
     except OSError as error:
-        reason = f"cannot write the report's files to {page.parent}: {error.strerror or error}"
+        reason = f"cannot write the report's files to {folder}: {error.strerror or error}"
         print(f"gradhooks: {reason}. Name another folder with `gradhooks report --out`.", file=sys.stderr)
-        return
-    if not as_json:
-        part = "" if whole else " (the run's start and end only)"
-        console.print(f"\nCharts: {printable(page)}\nPerfetto: {printable(trace)}{part}", soft_wrap=True)
+        return None
+    part = "" if whole else " (the run's start and end only)"
+    return f"\nCharts: {printable(page)}\nPerfetto: {printable(trace)}{part}"
 
 
 def _replace(path: Path, write: Callable[[IO[str]], object]) -> object:

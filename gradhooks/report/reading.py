@@ -1,9 +1,10 @@
-"""Reads a run folder in one pass, whatever state the job left it in."""
+"""Reads a run folder, whatever state the job left it in, or follows one as it grows."""
 
 import json
 import os
 from array import array
 from collections import defaultdict
+from operator import attrgetter
 from pathlib import Path
 
 from gradhooks.report import lines
@@ -14,12 +15,13 @@ from gradhooks.telemetry.records import FORMAT
 
 _NO_START = {"run_id": "", "attempt": 0, "world": 1, "host": "?", "time": 0.0, "clock_offset": 0.0}
 MAX_WORLD = 1 << 20
+_CHUNK = 4 << 20  # bytes of one file that a follower takes at a time
 
 
 def read(folder: str | os.PathLike[str]) -> Run:
     """Raises `RunFolderError` if this is no run folder, or one of a newer format."""
     run = Run(Path(folder).expanduser())
-    reader = _Reader(run)
+    reader = Reader(run)
     for rank, path in _open_folder(run).items():
         try:
             reader.read_rank(rank, path)
@@ -59,34 +61,43 @@ def _check_format(run: Run) -> None:
         )
 
 
-class _Reader:
-    def __init__(self, run: Run) -> None:
-        self.run = run
+class Reader:
+    def __init__(self, run: Run, window: int | None = None) -> None:
+        """With a `window`, it keeps only so many of the latest steps, and no spans."""
+        self.run, self.window = run, window
         self.attempts: dict[str, Attempt] = {}
         self.rows: dict[tuple[str, int], dict[int, bytearray]] = defaultdict(lambda: defaultdict(bytearray))
         self.speaker: dict[tuple[str, int, str], int] = {}
+        self.reached: dict[int, tuple[int, str | None]] = {}  # by rank: the offset, and the run there
         self.rank = 0
         self.run_id: str | None = None
 
     def read_rank(self, rank: int, path: Path) -> None:
-        self.rank, self.run_id = rank, None
-        offset = 0
+        """From where the last call stopped."""
+        self.rank = rank
+        offset, self.run_id = self.reached.get(rank, (0, None))
         with open(path, "rb") as file:
-            for line in file:
+            file.seek(offset)
+            for line in file.readlines(_CHUNK) if self.window else file:
                 try:
                     self._take(lines.parse(line), offset)
                 except lines.DAMAGED:
                     if not line.endswith(b"\n"):
-                        self.run.torn.append(rank)
-                        return  # a running job may be about to finish this line
+                        self.run.torn.add(rank)
+                        break  # a running job may be about to finish this line
                     self.run.damaged[rank] += bool(line.strip())
                 offset += len(line)
+        self.reached[rank] = offset, self.run_id
 
     def finish(self) -> None:
-        while self.rows:
-            (run_id, model), packed = self.rows.popitem()
+        """Bring `run` up to what has been read."""
+        for run_id, model in list(self.rows):
+            packed = self.rows[run_id, model] if self.window else self.rows.pop((run_id, model))
+            if self.window:
+                for rank, rows in packed.items():
+                    packed[rank] = rows[-self.window * lines.ROW_BYTES :]
             self._wrapper(self.attempts[run_id], model).table = Table.of(packed)
-        self.run.attempts = sorted(self.attempts.values(), key=lambda attempt: attempt.order)
+        self.run.attempts = sorted(self.attempts.values(), key=attrgetter("began", "number"))
 
     def _take(self, record: Record, offset: int) -> None:
         kind = record["kind"]
@@ -95,8 +106,12 @@ class _Reader:
         assert self.run_id is not None
         attempt = self.attempts[self.run_id]
         if kind == "step":
-            self.rows[self.run_id, record["model"]][self.rank] += lines.step_row(record, offset)
-        elif kind == "span":
+            self.rows[self.run_id, record["model"]][self.rank] += lines.step_row(
+                record, offset, self.run.places
+            )
+        elif kind == "nonfinite":
+            self._note_nonfinite(self._wrapper(attempt, record["model"]), record)
+        elif kind == "span" and not self.window:
             attempt.spans.setdefault(self.rank, array("d")).extend((record["time"], offset))
         elif kind == "event":
             event = attempt.events.setdefault((record["level"], record["message"]), record | {"said": set()})
@@ -112,6 +127,15 @@ class _Reader:
             wrapper.plans.setdefault(record["plan"], record | {"of": wrapper.model})
         elif self.speaker.setdefault((str(self.run_id), wrapper.number, kind), self.rank) == self.rank:
             setattr(wrapper, kind, record)
+
+    @staticmethod
+    def _note_nonfinite(wrapper: Wrapper, record: Record) -> None:
+        if record["overflow"]:
+            wrapper.overflows.add(record["step"])
+        elif record["ranks"]:
+            found = [*wrapper.nonfinite, record]
+            first = min(each["step"] for each in found)
+            wrapper.nonfinite = [each for each in found if each["step"] == first]
 
     def _start(self, record: Record) -> None:
         if record["world"] > MAX_WORLD:

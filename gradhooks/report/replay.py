@@ -18,6 +18,7 @@ from gradhooks.planning.splits import TableUse, choose_splits, may_split
 from gradhooks.report import text
 from gradhooks.report.analysis import Analysis
 from gradhooks.report.buckets import Bucket, fit_link
+from gradhooks.report.lateness import busy
 from gradhooks.report.network import USUAL_LATENCY_MS, Network, codec_ms, sent_bytes
 from gradhooks.report.run import Record
 from gradhooks.strategies.base import ParameterInfo
@@ -179,7 +180,7 @@ class Replay:
 
     def _jitter(self, ranks: int) -> float:
         """How far the slowest of so many ranks trails a typical one, if they vary as recorded."""
-        own = self.analysis.steady["end"] - self.analysis.steady.waited
+        own = busy(self.analysis.steady)
         deviations = own - np.median(own, axis=1, keepdims=True)
         return float(np.quantile(deviations, 0.5 ** (1 / ranks)))
 

@@ -4,6 +4,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from gradhooks.report import lines
 from gradhooks.telemetry.folder import rank_file
+from gradhooks.telemetry.places import Place
 
 Record = dict[str, Any]
 
@@ -56,12 +58,30 @@ class Table:
 
     @property
     def phases(self) -> dict[str, np.ndarray]:
-        """A rank's own work. With `exposed`, these add up to the step."""
+        """As `stats()` divides a step. With `exposed`, these add up to it."""
         return {
             "before_forward": self["forward_start"],
             "forward": self["backward_start"] - self["forward_start"] - self["forward_wait"],
             "backward": self["backward_end"] - self["backward_start"] - self["contention_ms"],
         }
+
+    @cached_property
+    def waits(self) -> np.ndarray:
+        """[where, step, rank]: after backward, in the buffers' broadcast, and in the script's collectives."""
+        return np.stack([self[name] for name in ("exposed_ms", "forward_wait", *lines.COLLECTIVES)])
+
+    @cached_property
+    def own(self) -> np.ndarray:
+        """[phase, step, rank]: a rank's own work. With `waits` and contention, it adds up to the step."""
+        backward = self.phases["backward"] - self["collective_backward"]
+        known = self["input_ms"] + self["optimizer_ms"] + backward + self["contention_ms"]
+        forward = self["end"] - self.waits.sum(axis=0) - known
+        return np.stack([self["input_ms"], self["optimizer_ms"], forward, backward])
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """Of each step. The reduction keeps the ranks together, so theirs are nearly equal."""
+        return np.maximum(np.nanmean(self["end"], axis=1), 0.001)
 
     def rows(self, chosen: np.ndarray) -> "Table":
         return Table(self.steps[chosen], self.ranks, self.values[:, chosen])
@@ -93,10 +113,10 @@ class Wrapper:
     model: Record = field(
         default_factory=lambda: {"name": "?", "device": "?", "transport": "?", "config": {}}
     )
-    plans: dict[int, Record] = field(
-        default_factory=dict
-    )  # each with the `model` record of its time, as "of"
+    plans: dict[int, Record] = field(default_factory=dict)  # each has the `model` record of its time, as "of"
     profile: Record | None = None
+    nonfinite: list[Record] = field(default_factory=list)  # the ranks' records of the first such step
+    overflows: set[int] = field(default_factory=set)  # the steps that a GradScaler skipped
 
 
 @dataclass
@@ -114,9 +134,14 @@ class Attempt:
         return max(max(start["world"], rank + 1) for rank, start in self.starts.items())
 
     @property
-    def order(self) -> tuple[float, int]:
-        first = min((start["time"] + start["clock_offset"] for start in self.starts.values()), default=0)
-        return first, max(start["attempt"] for start in self.starts.values())
+    def began(self) -> float:
+        """Unix time on rank 0's clock, or 0 if the first lines are lost."""
+        return min((start["time"] + start["clock_offset"] for start in self.starts.values()), default=0)
+
+    @property
+    def number(self) -> int:
+        """As the launcher counted it."""
+        return max(start["attempt"] for start in self.starts.values())
 
     @property
     def steps(self) -> int:
@@ -133,9 +158,10 @@ class Attempt:
 class Run:
     folder: Path
     attempts: list[Attempt] = field(default_factory=list)
-    torn: list[int] = field(default_factory=list)  # ranks whose file ends in mid-line
+    torn: set[int] = field(default_factory=set)  # ranks whose file ends in mid-line
     damaged: Counter[int] = field(default_factory=Counter)  # lines that could not be read, by rank
     problems: list[str] = field(default_factory=list)
+    places: dict[Place, int] = field(default_factory=dict)  # numbered from 1, in order
 
     def lines_at(self, rank: int, offsets: Iterable[float]) -> list[bytes]:
         found = []

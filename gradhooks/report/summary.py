@@ -8,8 +8,9 @@ import numpy as np
 
 from gradhooks.errors import GradhooksError
 from gradhooks.report import notes, verdict
-from gradhooks.report.advice import Advice, advise
+from gradhooks.report.advice import advise
 from gradhooks.report.analysis import Analysis, analyse
+from gradhooks.report.judgement import Judgement
 from gradhooks.report.lateness import lateness
 from gradhooks.report.reading import read
 from gradhooks.report.replay import ERROR, NoPrediction, Prediction, Replay, Scenario
@@ -22,11 +23,22 @@ ENOUGH_STEPS = 30
 @dataclass
 class Report:
     run: Run
-    analysis: Analysis | None = None  # None if no step was recorded
-    advice: Advice | None = None
+    judgement: Judgement | None = None  # None if no step was recorded
     others: list[Analysis] = field(default_factory=list)  # the attempt's other wrappers
     link_rate: float | None = None
     asked: list[Prediction] = field(default_factory=list)
+
+    @property
+    def analysis(self) -> Analysis | None:
+        return self.judgement.analysis if self.judgement else None
+
+    @property
+    def causes(self) -> list[str]:
+        return self.judgement.causes if self.judgement else []
+
+    @property
+    def cause(self) -> str | None:
+        return self.judgement.cause if self.judgement else None
 
     @property
     def ranks(self) -> int:
@@ -39,15 +51,15 @@ class Report:
 
     @property
     def headline(self) -> str:
-        if self.analysis and self.advice:
-            return verdict.headline(self.analysis, self.advice)
+        if self.judgement:
+            return verdict.headline(self.judgement)
         return "No step was recorded: no backward through gradhooks.DataParallel has finished."
 
     @property
     def lines(self) -> list[verdict.Line]:
-        if not (self.analysis and self.advice):
+        if not self.judgement:
             return []
-        return verdict.lines(self.analysis, self.advice) + [_other_wrapper(other) for other in self.others]
+        return verdict.lines(self.judgement) + [_other_wrapper(other) for other in self.others]
 
     @property
     def setting(self) -> str:
@@ -66,7 +78,7 @@ class Report:
 
     @property
     def predictions(self) -> list[Prediction]:
-        return self.asked or (self.advice.tried if self.advice else [])
+        return self.asked or (self.judgement.advice.tried if self.judgement else [])
 
     @property
     def faults(self) -> list[str]:
@@ -79,16 +91,16 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         """docs/report.md lists the keys."""
         wrappers = [self.analysis, *self.others] if self.analysis else []
-        exact, lossy = (self.advice.exact, self.advice.lossy) if self.advice else (None, None)
+        best = self.judgement and (self.judgement.advice.exact or self.judgement.advice.lossy)
         data = {
             "folder": str(self.run.folder),
             "ranks": self.ranks,
             "steps": self.steps,
-            **dict.fromkeys(("step_ms", "exposed_ms", "exposed_share", "straggler")),
-            **(_figures(self.analysis) | _details(self.analysis) if self.analysis else {}),
-            "healthy": self.advice.healthy if self.advice else None,
+            **dict.fromkeys(("step_ms", "mean_step_ms", "p99_step_ms", "exposed_ms", "exposed_share")),
+            **dict.fromkeys(("straggler", "healthy", "cause", "nonfinite")),
+            **(_figures(self.judgement.analysis) | _details(self.judgement) if self.judgement else {}),
             "verdict": [self.headline, *(f"{label}: {text}" for label, text in self.lines)],
-            "change": dict(best.scenario.settings) if (best := exact or lossy) else None,
+            "change": dict(best.scenario.settings) if best else None,
             "link_bits_per_s": self.link_rate,
             "predictions": [asdict(p.scenario) | _prediction(p) for p in self.predictions],
             "prediction_error": ERROR,
@@ -110,7 +122,7 @@ def summarize(
     """Read and judge a run: by default its last attempt of any length, and the wrapper that waits most."""
     run = read(folder)
     chosen = _choose_attempt(run, attempt)
-    analyses = [analyse(run, chosen, w) for w in chosen.wrappers.values() if len(w.table)]
+    analyses = analyse(run, chosen)
     if wrapper is not None and all(a.wrapper.number != wrapper for a in analyses):
         numbers = sorted(a.wrapper.number for a in analyses)
         raise GradhooksError(f"--wrapper {wrapper}: the wrappers with steps in {folder} are {numbers}.")
@@ -118,10 +130,10 @@ def summarize(
         if scenario:
             raise NoPrediction(f"nothing can be predicted, since {folder} has no steps.")
         return Report(run)
-    main = max(analyses, key=lambda a: (a.wrapper.number == wrapper, *_blame(a)))
+    main = max(analyses, key=lambda a: a.wrapper.number == wrapper)
     replay = Replay(main) if main.wire or scenario else None
     others = sorted((a for a in analyses if a is not main), key=lambda a: a.wrapper.number)
-    report = Report(run, main, advise(main, replay), others)
+    report = Report(run, Judgement(main, advise(main, replay), whole=attempt is None), others)
     if replay and replay.ranks > 1 and sum(bucket.bytes for bucket in main.buckets) >= 1 << 20:
         report.link_rate = replay.network.bits_per_second
     report.asked = [replay.predict(scenario)] if replay and scenario else []
@@ -138,10 +150,6 @@ def _choose_attempt(run: Run, number: int | None) -> Attempt:
     return run.attempts[number]
 
 
-def _blame(analysis: Analysis) -> tuple[bool, float]:
-    return analysis.straggler is not None, analysis.exposed_ms * (int(analysis.wrapper.table.steps[-1]) + 1)
-
-
 def _other_wrapper(analysis: Analysis) -> verdict.Line:
     number = analysis.wrapper.number
     late = f", with rank {analysis.straggler.rank} late" if analysis.straggler else ""
@@ -154,20 +162,39 @@ def _other_wrapper(analysis: Analysis) -> verdict.Line:
 
 def _figures(analysis: Analysis) -> dict[str, Any]:
     names = ("step_ms", "exposed_ms", "exposed_share", "wire_ms", "late_ms", "contention_ms", "floor_ms")
+    also_late = sorted(each.rank for each in analysis.stragglers[1:])
     return {
         "wrapper": analysis.wrapper.number,
         "model": analysis.model["name"],
         **{name: getattr(analysis, name) for name in names},
         **{f"{phase}_ms": time for phase, time in analysis.phases_ms.items()},
+        "mean_step_ms": analysis.account.step_ms,
+        "p99_step_ms": analysis.sample.percentile(0.99),
         "straggler": analysis.straggler.rank if analysis.straggler else None,
-        "lateness": asdict(analysis.straggler) if analysis.straggler else None,
+        "lateness": asdict(analysis.straggler) | {"also_late": also_late} if analysis.straggler else None,
         "culprit": asdict(analysis.culprit) if analysis.culprit else None,
     }
 
 
-def _details(analysis: Analysis) -> dict[str, Any]:
+def _details(judgement: Judgement) -> dict[str, Any]:
+    analysis, table = judgement.analysis, judgement.analysis.sample.table
     late = np.median(lateness(analysis.settled), axis=0)
+    timed = table["input_ms"], table["optimizer_ms"], table.waits[2:].sum(axis=0)
+    means = [float(analysis.sample.mean(times).mean()) for times in timed]
+    blame = analysis.account.blame.get("late_rank" if judgement.cause == "uneven" else judgement.cause)
     return {
+        "healthy": not judgement.causes,
+        "cause": judgement.cause,
+        "causes": judgement.causes,
+        "blame": asdict(blame) if blame else None,
+        "nonfinite": asdict(judgement.nonfinite) if judgement.nonfinite else None,
+        "overflows": judgement.overflows,
+        "most_to_gain": judgement.most_to_gain,
+        "wall_seconds": sum(judgement.seconds.values()),
+        "seconds": dict(judgement.seconds),
+        **dict(zip(("input_ms", "optimizer_ms", "collective_ms"), means, strict=True)),
+        "late_ranks": [asdict(each) for each in analysis.stragglers],
+        "slowest_steps": [asdict(each) for each in analysis.slowest],
         "steady_steps": len(analysis.steady),
         "device": analysis.model["device"],
         "transport": analysis.model["transport"],

@@ -22,13 +22,12 @@ def make_console(stderr: bool = False) -> Console:
 
 
 def show(report: Report, console: Console) -> None:
-    healthy = report.advice is not None and report.advice.healthy
-    console.print(Text(report.headline, style="bold green" if healthy else "bold"))
+    console.print(Text(report.headline, style="bold green" if report.cause == "healthy" else "bold"))
     labelled(console, report.lines, "cyan")
     labelled(console, [("Fault", fault) for fault in report.faults], "red")
     labelled(console, [("Note", note) for note in report.notes], "yellow")
     labelled(console, [("Run", f"{printable(report.run.folder)}: {report.setting}.")], "dim")
-    if report.asked or (report.predictions and not healthy):
+    if report.asked or (report.predictions and "communication" in report.causes):
         _predictions(report, console)
 
 
@@ -58,7 +57,7 @@ def prediction_rows(report: Report) -> list[list[str]]:
     analysis = report.analysis
     if analysis is None or not report.predictions:
         return []
-    cases = [("as measured", analysis.step_ms, analysis.exposed_ms, len(analysis.buckets))]
+    cases = [("as measured, in a median step", analysis.step_ms, analysis.exposed_ms, len(analysis.buckets))]
     for p in report.predictions:
         cases.append((f"{p.scenario}{' (lossy)' if p.lossy else ''}", p.step_ms, p.exposed_ms, p.buckets))
     return [

@@ -5,6 +5,8 @@ from gradhooks.text import escaped
 
 def ms(value: float) -> str:
     size = abs(value)
+    if size >= 7_200_000:
+        return f"{value / 3_600_000:,.1f} h"
     if size >= 10_000:
         return f"{value / 1000:,.1f} s"
     return f"{value:,.{0 if size >= 20 or size == 0 else 1 if size >= 1 else 2}f} ms"

@@ -23,7 +23,7 @@ class Tracks:
     """Perfetto drops a slice that straddles another on its track, so such slices get tracks of their own."""
 
     def __init__(self, rank: int) -> None:
-        self.rank = rank
+        self.rank, self.pid = rank, rank + 1  # Perfetto takes process 0 for the kernel's idle task
         self.numbers: dict[tuple[str, int], int] = {}
         self._open: dict[str, list[list[int]]] = {}  # the ends of the slices open on each lane of a track
 
@@ -47,7 +47,7 @@ class Tracks:
         return {
             "ph": "X",
             "name": name,
-            "pid": self.rank,
+            "pid": self.pid,
             "tid": tid,
             "ts": start,
             "dur": end - start,
@@ -55,7 +55,7 @@ class Tracks:
         }
 
     def names(self, host: str) -> Iterator[Event]:
-        process = {"ph": "M", "pid": self.rank, "tid": 0}
+        process = {"ph": "M", "pid": self.pid, "tid": 0}
         yield process | {"name": "process_name", "args": {"name": f"rank {self.rank} ({host})"}}
         yield process | {"name": "process_sort_index", "args": {"sort_index": self.rank}}
         for (track, lane), tid in self.numbers.items():
@@ -95,7 +95,7 @@ class _Trace:
                     for wrapper in attempt.wrappers.values():
                         yield from self._steps(wrapper, tracks, shift, several=len(attempt.wrappers) > 1)
                     yield from self._spans(attempt, tracks, shift)
-                    yield from _faults(attempt, rank, shift)
+                    yield from _faults(attempt, tracks, shift)
             yield from tracks.names(host)
 
     def _ends(self, count: int, most: int) -> list[int]:
@@ -146,7 +146,8 @@ def _step(step: Record, buckets: list[Record], tracks: Tracks, prefix: str, orig
     # Rounding may make a step end a microsecond after the next begins, which would cost it its track.
     end = step["end"] - 0.003
     done = min(step["backward_end"], end)
-    yield between("phases", "before forward", 0, step["forward_start"])
+    parts = {name: step[name] for name in ("input_ms", "optimizer_ms")}
+    yield between("phases", "before forward", 0, step["forward_start"], **parts)
     yield between(
         "phases", "forward", step["forward_start"], step["forward_end"], wait_ms=step["forward_wait"]
     )
@@ -158,10 +159,11 @@ def _step(step: Record, buckets: list[Record], tracks: Tracks, prefix: str, orig
         yield between("buckets", f"bucket {b['index']}", b["started"], b["finished"], **args)
 
 
-def _faults(attempt: Attempt, rank: int, shift: float) -> Iterator[Event]:
+def _faults(attempt: Attempt, tracks: Tracks, shift: float) -> Iterator[Event]:
     for event in attempt.events.values():
-        if rank == min(event["said"]):
-            instant = {"ph": "i", "s": "g", "pid": rank, "tid": 0, "ts": round((event["time"] + shift) * 1e6)}
+        if tracks.rank == min(event["said"]):
+            moment = round((event["time"] + shift) * 1e6)
+            instant = {"ph": "i", "s": "g", "pid": tracks.pid, "tid": 0, "ts": moment}
             yield instant | {"name": event["level"], "args": {"message": event["message"]}}
 
 

@@ -20,6 +20,8 @@ _KINDS = {
     "/torch/distributed/checkpoint/": "checkpoint",
     "/safetensors/": "checkpoint",
     "/torch/nn/modules/module.py": "model",
+    "/torch/nn/utils/": "model",
+    "/torch/amp/": "model",
     "/torch/optim/": "model",
 }
 

@@ -82,6 +82,8 @@ def report_of(rank, absent):
         [-1],
         None,
         [1],
+        9 - rank,
+        {"4": [rank, f"weight {rank}", f"{1 << rank:x}", rank > 0]},
     )
     failed = [rank] if rank % 3 == 2 else []
     failure = [*failed, f"on {rank}"] if failed else []
@@ -97,6 +99,7 @@ def test_reports_merge_alike_in_any_order_and_however_often(absent, rng):
     assert list(merged) == reduce(merge_reports, reports) and merged.failure == [2, "on 2"]
     assert from_bits(merged.module(0).absent) == sorted(set.intersection(*absent))
     assert from_bits(merged.module(0).unbucketed) == list(range(len(absent)))
+    assert merged.module(0).nonfinite["4"] == (0, "weight 0", f"{2 ** len(absent) - 1:x}", False)
 
 
 def _traffic_of_a_step(rank, world):

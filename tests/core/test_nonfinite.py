@@ -54,8 +54,9 @@ def one_bad_gradient(rank, world, device, folder, name, value, at, steps, dtype,
         optimizer.step()
         if handle:
             handle.remove()
-    assert model.stats()["nonfinite"] >= (rank == 1 or at < steps - 1)
-    return records(folder, rank, "nonfinite"), records(folder, rank, "event")
+    found = records(folder, rank, "nonfinite")
+    assert model.stats()["nonfinite"] >= len(found)
+    return found, records(folder, rank, "event")
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradhooks.config import load, to_dict
 from gradhooks.telemetry import encoding, folder
+from gradhooks.telemetry.sampling import Sampler
 
 MIB = 1 << 20
 EPOCH = 1_800_000_000.0
@@ -18,6 +19,9 @@ def transformer(blocks=12):
         (f"blocks.{blocks - 1 - n}.weight", 2 * MIB, 0.2 + 0.75 * (n + 1) / blocks) for n in range(blocks)
     ]
     return [("norm.weight", 4096, 0.2), *layers, ("embed.weight", 24 * MIB, 1.0)]
+
+
+SMALL = [("a.weight", MIB, 0.3), ("b.weight", MIB, 0.6), ("c.bias", 1024, 1.0)]
 
 
 @dataclass
@@ -32,6 +36,7 @@ class Job:
     work_ms: tuple = (20.0, 120.0, 240.0)  # before forward, forward, backward
     noise_ms: float = 1.0
     delay: object = None  # (step, rank) -> ms added to each of the three phases
+    fields: object = None  # (step, rank) -> more fields for that step's record
     broadcast: bool = False  # forward begins by waiting for all ranks
     sent: float = 1.0  # the share of bytes that goes on the wire
     config: dict = field(default_factory=lambda: {"strategy": {"name": "per_parameter"}})
@@ -40,21 +45,29 @@ class Job:
     model: int = 0
     attempt: int = 0
 
+    @property
+    def began(self):
+        return EPOCH + 40 * self.attempt
+
     def write(self, path):
         """Append this job's records to the run folder at `path`."""
         folder.claim(path)
         steps = list(self._simulate())
+        self.lengths = np.array([step[-1] for step in steps])
         for rank in range(self.ranks):
             with open(folder.rank_file(path, rank), "a") as file:
                 file.writelines(json.dumps(record) + "\n" for record in self._preamble(rank))
-                file.writelines(self._line(number, rank, *step) for number, step in enumerate(steps))
+                sampler = Sampler(lambda record, file=file: file.write(encoding.step_line(record)))
+                for number, step in enumerate(steps):
+                    sampler.add(self._record(number, rank, *step))
+                sampler.release()
         return path
 
     def _simulate(self):
         random = np.random.default_rng(self.ranks + self.steps)
         shares = np.array([share for _, _, share in self.parameters])
         per_byte = 2 * (self.ranks - 1) / self.ranks * 8 / (self.gbit * 0.95e6)
-        now = EPOCH + 1e5 * self.attempt
+        now = self.began
         for step in range(self.steps):
             work = np.array(self.work_ms) + random.exponential(self.noise_ms, (self.ranks, 3))
             if self.delay:
@@ -74,7 +87,7 @@ class Job:
             yield now, work, wait, ready, finished, end
             now += end / 1000
 
-    def _line(self, step, rank, now, work, wait, ready, finished, end):
+    def _record(self, step, rank, now, work, wait, ready, finished, end):
         before, forward, backward = work[rank].tolist()
         began = before + wait[rank] + forward
         buckets, launched, free = [], 0.0, 0.0
@@ -90,12 +103,13 @@ class Job:
             time=now - self.clock_offsets.get(rank, 0), forward_start=before, forward_wait=wait[rank]
         )
         record |= dict(forward_end=began, backward_start=began, backward_end=began + backward)
-        return encoding.step_line(record | {"exposed_ms": end - began - backward, "buckets": buckets})
+        record |= dict(exposed_ms=end - began - backward, buckets=buckets)
+        return record | (self.fields(step, rank) if self.fields else {})
 
     def _preamble(self, rank):
         offset, config = self.clock_offsets.get(rank, 0), to_dict(load(self.config))
         start = dict(run_id=f"run{self.attempt}", attempt=self.attempt, rank=rank, world=self.ranks, pid=1)
-        start |= dict(host=f"node{rank}", clock_offset=offset, time=EPOCH + 1e5 * self.attempt - offset)
+        start |= dict(host=f"node{rank}", clock_offset=offset, time=self.began - offset)
         yield dict(kind="start", **start)
         yield dict(
             kind="model", model=self.model, name=self.name, device="cpu", transport="gloo", config=config

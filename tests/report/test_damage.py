@@ -111,6 +111,14 @@ def test_the_verdict_stands_if_its_files_cannot_be_written(tmp_path, command):
     assert sorted(path.name for path in (tmp_path / "elsewhere").iterdir()) == ["report.html", "trace.json"]
 
 
+def test_the_files_are_written_even_if_nobody_reads_the_output(tmp_path):
+    command = [sys.executable, "-m", "gradhooks", "report", Job().write(tmp_path)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        child.stdout.close()
+        assert b"Traceback" not in child.stderr.read()
+    assert (tmp_path / "report.html").exists() and (tmp_path / "trace.json").exists()
+
+
 def spoil(value, chance):
     """Replace one thing, somewhere inside."""
     if isinstance(value, dict | list) and value and chance.random() < 0.9:
@@ -124,7 +132,11 @@ def spoil(value, chance):
 @pytest.mark.parametrize("seed", range(20))
 def test_any_damage_still_gives_a_report(tmp_path, capsys, seed):
     chance = random.Random(seed)
-    Job(ranks=2, steps=chance.choice([1, 3, 8]), parameters=transformer(2)).write(tmp_path)
+    more = dict(
+        input_ms=9, optimizer_ms=5, collective_ms=[1, 0, 0], gc_ms=2, places={"forward": ["line", "a"]}
+    )
+    Job(2, chance.choice([1, 3, 8, 20]), transformer(2), fields=lambda *_: more).write(tmp_path)
+    append(tmp_path, 1, dict(kind="nonfinite", model=0, step=1, ranks=[1], parameter="w", overflow=False))
     for path in folder.rank_files(tmp_path).values():
         lines = []
         for line in path.read_bytes().splitlines():

@@ -5,7 +5,7 @@ from rich.console import Console
 
 from gradhooks.report import live
 from gradhooks.telemetry import folder
-from tests.report.generated import Job, late
+from tests.report.generated import SMALL, Job, append, late
 
 
 def test_the_tail_follows_a_growing_folder_and_a_restart(tmp_path):
@@ -26,6 +26,17 @@ def test_the_tail_follows_a_growing_folder_and_a_restart(tmp_path):
     Job(steps=7, attempt=1).write(growing)
     tail.read()
     assert tail.status().startswith("step 7, ") and tail.status().endswith("no late rank, attempt 1")
+
+
+def test_the_line_names_what_the_report_would(tmp_path):
+    Job(parameters=SMALL, work_ms=(400, 60, 140)).write(tmp_path)
+    append(tmp_path, 1, dict(kind="nonfinite", model=0, step=7, ranks=[1], parameter="w", overflow=False))
+    tail = live.Tail(tmp_path)
+    tail.read()
+    assert re.fullmatch(
+        r"step 60, NaN or infinity at step 7 on rank 1, 60\d ms a step, 66% waiting for input, .*",
+        tail.status(),
+    )
 
 
 def test_with_no_terminal_it_prints_a_plain_line_now_and_then(tmp_path, capsys):

@@ -5,13 +5,18 @@ import shutil
 import pytest
 
 from gradhooks.report import print_report
-from tests.report.generated import EPOCH, MIB, Job, append, late
+from tests.report.generated import EPOCH, MIB, SMALL, Job, append, late
 
 NAMES = [
     "</script><script>document.title='ran'</script>",
     "<img src=x onerror=\"document.title='ran'\">",
     '<a href="x">link</a> <b>bold</b> %{x} {{ 7 * 7 }} [red]text[/red] \x1b[2J',
 ]
+CLIPPED = """[...document.querySelectorAll("section, section text, td")].filter((each) => {
+    const box = each.getBoundingClientRect(), frame = each.closest("section").getBoundingClientRect();
+    const overflows = each.tagName !== "text" && each.scrollWidth > each.clientWidth + 1;
+    return box.width && (overflows || box.left < frame.left || box.right > Math.min(frame.right, 800));
+}).map((each) => each.textContent)"""
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +31,7 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    page = browser.new_page(offline=True, viewport={"width": 1200, "height": 900})
+    page = browser.new_page(offline=True, viewport={"width": 800, "height": 900})
     page.set_default_timeout(120_000)
     problems, requests = [], []
     page.on("pageerror", lambda error: problems.append(error))
@@ -46,7 +51,7 @@ def visit(browser):
 
 def test_every_part_is_drawn_and_names_stay_text(tmp_path, visit, capsys):
     parameters = [(name, 8 * MIB, share) for name, share in zip(NAMES, (0.2, 0.6, 1.0), strict=True)]
-    Job(parameters=parameters, name=NAMES[0], delay=late(1, 0)).write(tmp_path)
+    Job(parameters=parameters, name=NAMES[0], delay=late(1, 0, ms=90), gbit=1.5).write(tmp_path)
     append(tmp_path, 0, dict(kind="event", time=EPOCH, level="warning", message=NAMES[1], ranks=[]))
     page = visit(tmp_path)
     shown = NAMES[2].replace("\x1b", r"\x1b")
@@ -60,13 +65,18 @@ def test_every_part_is_drawn_and_names_stay_text(tmp_path, visit, capsys):
         "rank 2",
     ]
     assert page.locator("#timeline .point").count() == 3 * (4 + 3)  # each rank's phases and buckets
-    assert page.locator("#step-times .scatterlayer .js-line").count() == 2
+    assert page.locator("#step-times-0 .scatterlayer .point").count() == 60
     assert page.locator("#lateness .point").count() == 3
     assert page.locator("#buckets .names").all_inner_texts() == [*NAMES[:2], shown]
     assert NAMES[1] in page.inner_text("#notes")
 
     page.locator("#timeline .point").last.hover(force=True)
-    assert shown in page.locator("#timeline .hovertext").text_content()
+    hover = page.locator("#timeline .hovertext")
+    assert all(
+        part in hover.text_content() for part in ("rank 2, bucket 2", "in flight from", "8.0 MiB", shown)
+    )
+    box = hover.bounding_box()
+    assert box["x"] >= 0 and box["x"] + box["width"] <= 800 and page.evaluate(CLIPPED) == []
     assert page.title() != "ran" and page.locator("img, a").count() == 0
 
 
@@ -75,7 +85,64 @@ def test_512_ranks_fit_on_the_page_and_the_late_one_is_shown(tmp_path, visit):
     lanes = page.locator("#timeline .ytick").all_text_contents()
     assert len(lanes) == 8 and "rank 317 (late) " in lanes
     assert page.locator("#all-ranks .point").count() == 512 * 4
+    assert page.locator("#all-ranks .annotation").text_content() == "rank 317"
     assert page.locator("#lateness .annotation").text_content() == "rank 317"
     assert page.locator("#lateness .xtick").count() < 15
     width, height = page.evaluate("[document.body.scrollWidth, document.body.scrollHeight]")
-    assert width <= 1200 and height < 3500
+    assert width <= 800 and height < 4500 and page.evaluate(CLIPPED) == []
+
+
+def longest_own_bar(page):
+    """In the timeline, as its hover text."""
+    traces = page.evaluate("document.getElementById('timeline').data")
+    work = [each for each in traces if not each["name"].startswith(("waiting", "bucket"))]
+    return max(bar for each in work for bar in zip(each["x"], each["hovertext"], strict=True))[1]
+
+
+def click_step(page, chart, step):
+    point = page.locator(f"#{chart} .scatterlayer .point").nth(step)
+    point.scroll_into_view_if_needed()
+    box = point.bounding_box()
+    page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+
+
+def test_clicking_a_step_shows_the_rank_and_phase_of_its_pause(tmp_path, visit):
+    pauses = {(17, 21): [0, 9000, 0], (41, 5): [2000, 0, 0]}
+    Job(ranks=24, steps=45, parameters=SMALL, gbit=25).write(tmp_path)
+    job = Job(24, 50, SMALL, gbit=25, attempt=1, delay=lambda *at: pauses.get(at, [0, 0, 0]))
+    page = visit(job.write(tmp_path))
+    assert page.inner_text("#step-title").startswith("Step 17 of attempt 1")
+
+    click_step(page, "step-times-1", 41)
+    page.wait_for_selector("body[data-drawn='1:41']")
+    assert longest_own_bar(page).startswith("rank 5: before forward, 2,02")
+    click_step(page, "step-times-0", 17)
+    page.wait_for_selector("body[data-drawn='0:17']")
+    assert ": backward, 24" in longest_own_bar(page)
+
+    first = page.locator("#slowest tr[data-step]").first
+    cells = first.locator("td").all_inner_texts()
+    assert (
+        cells[:2] == ["1", "17"] and cells[3].startswith("9,00") and cells[4:6] == ["rank 21", "in forward"]
+    )
+    first.click()
+    page.wait_for_selector("body[data-drawn='1:17']")
+    assert longest_own_bar(page).startswith("rank 21: forward, 9,12")
+    top = page.evaluate(
+        "(axis => axis.r2d(axis.range[1]))(document.getElementById('step-times-1')._fullLayout.yaxis)"
+    )
+    assert top > job.lengths.max()
+
+    page.click("#next")
+    page.wait_for_selector("body[data-drawn='1:18']")
+    page.fill("#step-number", "3")
+    page.press("#step-number", "Enter")
+    page.wait_for_selector("body[data-drawn='1:3']")
+    assert page.evaluate(CLIPPED) == []
+
+
+def test_a_rank_that_is_late_now_and_then_opens_on_a_step_where_it_is(tmp_path, visit):
+    page = visit(Job(40, 100, SMALL, gbit=25, delay=late(33, 2, ms=900, every=10)).write(tmp_path))
+    assert "rank 33 (late) " in page.locator("#timeline .ytick").all_text_contents()
+    assert longest_own_bar(page).startswith("rank 33: backward, 1,14")
+    assert page.locator("#late-ranks td").all_inner_texts()[::2] == ["33", "9%"]

@@ -1,62 +1,51 @@
 """The report on what real ranks recorded."""
 
 import shutil
-import time
 from pathlib import Path
 
 import pytest
-import torch
-from torch import nn
 
-import gradhooks
 from gradhooks.report.summary import summarize
-from gradhooks.telemetry import flush_all
 from tests.report.test_trace import assert_nested, export, slices
+from tests.report.troubles import NAN_STEP, TROUBLES, found, train
 
 FIXTURE = Path(__file__).parent / "format-1"
+ON_CUDA_TOO = (
+    "slow loader",
+    "one rank saves, then a barrier",
+    "slow optimizer, then an all-reduce",
+    "NaN input",
+)
 
 
-class Net(nn.Module):
-    def __init__(self, pause):
-        super().__init__()
-        self.first, self.last, self.pause = nn.Linear(16, 16), nn.Linear(16, 1), pause
-        self.register_buffer("scale", torch.ones(1))  # so that forward waits for a broadcast
-
-    def forward(self, x):
-        hidden = self.first(x) * self.scale
-        self.pause("forward")
-        hidden.register_hook(lambda _: self.pause("backward"))
-        return self.last(hidden)
-
-
-def train(rank, world, folder, late_rank, phase, steps=30):
-    def pause(now):
-        if (rank, now) == (late_rank, phase):
-            time.sleep(0.03)
-
-    model = gradhooks.DataParallel(Net(pause), config={"telemetry": {"dir": str(folder)}})
-    for _ in range(steps):
-        pause("before_forward")
-        model(torch.ones(4, 16)).sum().backward()
-    flush_all()
-    return model.stats()
+def check(results, folder, trouble):
+    data, truth = summarize(folder).to_json(), TROUBLES[trouble]
+    said = found(data)
+    assert said._replace(doing=truth.doing and said.doing) == truth, data["verdict"]
+    for stats, clock_ms in results:
+        assert stats["mean_step_ms"] == pytest.approx(clock_ms, rel=0.1)
+        assert data["mean_step_ms"] == pytest.approx(clock_ms, rel=0.1)
+        assert stats.keys() - {"buckets", "bytes"} <= data.keys()
+    assert not data["nonfinite"] or data["nonfinite"]["step"] == NAN_STEP
+    assert_nested(export(folder))
 
 
-@pytest.mark.parametrize(("rank", "phase"), [(0, "backward"), (1, "before_forward"), (2, "forward")])
-def test_30_ms_of_sleep_on_one_rank_of_three_names_it(run, tmp_path, rank, phase):
-    stats = run(3, train, tmp_path, rank, phase)
+# A loaded machine makes pauses of its own, so whether a job with no trouble is healthy is for the benchmark.
+@pytest.mark.parametrize("trouble", [name for name in TROUBLES if name != "none"])
+def test_a_planted_trouble_gets_its_cause_rank_and_phase(run, tmp_path, trouble):
+    check(run(2, train, "cpu", tmp_path, trouble, unit=0.02, steps=28), tmp_path, trouble)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("trouble", ON_CUDA_TOO)
+def test_a_devices_clock_finds_it_too(run_nccl, tmp_path, trouble):
+    check(run_nccl(2, train, "cuda", tmp_path, trouble, unit=0.02, steps=28), tmp_path, trouble)
+
+
+def test_with_no_trouble_no_rank_is_named(run, tmp_path):
+    run(3, train, "cpu", tmp_path, "none", unit=0.005, steps=60)
     data = summarize(tmp_path).to_json()
-    assert (data["ranks"], data["steps"], data["straggler"]) == (3, 30, rank)
-    assert data["lateness"]["phase"] == phase
-    assert max(range(3), key=lambda r: stats[r][f"{phase}_ms"]) == rank
-    assert stats[0].keys() - {"buckets", "bytes"} <= data.keys()
-
-
-def test_with_no_sleep_no_rank_is_named(run, tmp_path):
-    run(3, train, tmp_path, None, None, steps=60)
-    data = summarize(tmp_path).to_json()
-    assert (data["steps"], data["straggler"], data["notes"]) == (60, None, [])
-    assert_nested(export(tmp_path))
+    assert (data["steps"], data["straggler"], data["nonfinite"], data["notes"]) == (60, None, None, [])
 
 
 def test_a_format_1_folder_still_reads(tmp_path, command):

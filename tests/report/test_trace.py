@@ -34,7 +34,7 @@ def assert_nested(data):
         assert not ends or event["ts"] + event["dur"] <= ends[-1]
         ends.append(event["ts"] + event["dur"])
     named = {(e["pid"], e["tid"]) for e in data["traceEvents"] if e["name"] == "thread_name"}
-    assert tracks.keys() == named
+    assert tracks.keys() == named and all(event["pid"] > 0 for event in data["traceEvents"])
 
 
 def test_hosts_whose_clocks_differ_share_one_clock(tmp_path):

@@ -6,9 +6,7 @@ import pytest
 
 from gradhooks.report.buckets import fit_link, shared_time
 from gradhooks.report.summary import summarize
-from tests.report.generated import MIB, Job, late, transformer
-
-SMALL = [("a.weight", MIB, 0.3), ("b.weight", MIB, 0.6), ("c.bias", 1024, 1.0)]
+from tests.report.generated import MIB, SMALL, Job, late, transformer
 
 
 def report(job, path):
@@ -19,8 +17,8 @@ def test_the_verdict_comes_first_and_names_the_tied_embedding(tmp_path, command)
     code, out, _ = command(Job(ranks=2).write(tmp_path))
     lines = out.splitlines()
     assert code == 0 and lines[0].startswith("Exposed communication is 22% of a step")
-    assert "the tied embedding embed.weight" in lines[3]
-    assert "--set strategy.name=auto" in lines[5]
+    assert "the tied embedding embed.weight" in lines[1]
+    assert "--set strategy.name=auto" in lines[2]
     assert "predictions" in out and "were within 20% of measured" in out
     assert (tmp_path / "report.html").exists() and (tmp_path / "trace.json").exists()
 
@@ -54,16 +52,22 @@ def test_a_late_rank_is_named_with_its_phase_and_kept_apart_from_the_wire(tmp_pa
 def test_noise_names_no_rank(tmp_path):
     for ranks, steps in [(2, 40), (3, 12), (3, 41), (4, 200), (64, 30)]:
         data = report(Job(ranks, steps, SMALL, noise_ms=25), tmp_path / f"{ranks}-{steps}")
-        assert data["straggler"] is None
-        assert data["healthy"] or any("Even out" in line for line in data["verdict"])
+        assert data["straggler"] is None and data["cause"] in ("healthy", "uneven", "input")
 
 
 def test_a_slow_node_among_many_names_all_its_ranks(tmp_path):
     job = Job(
         32, parameters=SMALL, delay=lambda _, rank: [0, 0, 30 + 5 * (rank == 9) if rank // 4 == 2 else 0]
     )
-    lateness = report(job, tmp_path)["lateness"]
-    assert (lateness["rank"], lateness["also_late"]) == (9, [8, 10, 11])
+    data = report(job, tmp_path)
+    assert (data["lateness"]["rank"], data["lateness"]["also_late"]) == (9, [8, 10, 11])
+    figures = {each["rank"]: each["late_ms"] for each in data["late_ranks"]}
+    assert figures == pytest.approx({8: 30, 9: 35, 10: 30, 11: 30}, abs=1)
+
+
+def test_the_latest_rank_does_not_hide_another(tmp_path):
+    data = report(Job(parameters=SMALL, delay=lambda _, rank: [0, 40 * rank, 0]), tmp_path)
+    assert [(each["rank"], round(each["late_ms"], -1)) for each in data["late_ranks"]] == [(2, 80), (1, 40)]
 
 
 def test_a_rank_that_pauses_now_and_then_is_named(tmp_path):

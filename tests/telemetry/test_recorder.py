@@ -84,13 +84,16 @@ def test_wrappers_share_a_file_and_events_reach_every_file(tmp_path):
     assert [r["kind"] for r in records(elsewhere.folder)] == ["start", "span"]
 
 
-def test_stats_are_medians_of_recent_steps_and_need_no_folder():
+def test_stats_are_medians_and_means_of_recent_steps_and_need_no_folder():
     one = recorder()
     keys = one.stats().keys()
     for number in range(500):
         one.emit(step(number, end=900.0 if number < 400 or number % 10 == 0 else 100.0))
     parts = dict(before_forward_ms=10, forward_ms=25, backward_ms=40, exposed_ms=25, exposed_share=0.25)
-    assert one.stats() == dict(steps=500, step_ms=100, **parts, buckets=2, bytes=2007)
+    parts |= dict(mean_step_ms=180, p99_step_ms=900, input_ms=10, optimizer_ms=0, collective_ms=0)
+    assert one.stats() == dict(
+        steps=500, nonfinite=0, overflows=0, step_ms=100, **parts, buckets=2, bytes=2007
+    )
     assert one.folder is None and one.stats().keys() == keys
 
 
@@ -123,7 +126,7 @@ def test_a_bad_record_is_counted_and_costs_no_other(tmp_path):
 def test_a_long_run_is_sampled_and_loses_no_step_from_its_sums(tmp_path):
     one = recorder(tmp_path)
     for number in range(5000):
-        one.emit(step(number, end=777.0 if number == 3001 else 100.0))
+        one.emit(step(number, end={3001: 777.0, 4001: 120.0}.get(number, 100.0)))
     del one  # a wrapper that is dropped still leaves its last step
     gc.collect()
     flush_all()
@@ -133,8 +136,9 @@ def test_a_long_run_is_sampled_and_loses_no_step_from_its_sums(tmp_path):
     assert len(steps) < 2070 and steps[-1]["step"] == 4999
     assert len(steps) + sum(s["steps"] for s in skipped) == 5000
     total = sum(s["end"] for s in steps) + sum(s["steps"] * s["step_ms"] for s in skipped)
-    assert total == pytest.approx(5000 * 100 + 677, abs=0.1)
-    assert max(s["max_step_ms"] for s in skipped) == 777
+    assert total == pytest.approx(5000 * 100 + 697, abs=0.1)
+    assert max(s["max_step_ms"] for s in skipped) == 120
+    assert [s["step"] for s in steps if s["end"] > 100] == [3001]  # a slow step is kept
 
 
 def test_a_million_steps_stay_under_100_mb_whatever_is_emitted(tmp_path):
@@ -145,16 +149,26 @@ def test_a_million_steps_stay_under_100_mb_whatever_is_emitted(tmp_path):
     sampler = sampling.Sampler(batch.append)
     wide = dict.fromkeys(("forward_start", "forward_end", "backward_start", "backward_end"), 9999999.999)
     record = step(0, buckets=1, end=9999999.999, name=padding[:4000]) | wide | {"contention_ms": 9999999.999}
+    record |= dict.fromkeys(("input_ms", "optimizer_ms", "gc_ms"), 9999999.999)
+    record |= {"collective_ms": [9999999.999] * 3, "places": {"forward": ["line", padding[:200]]}}
+    nonfinite = {"kind": "nonfinite", "parameter": padding}
     for number in range(1_000_000):
-        record["step"] = number
-        sampler.add(record)
+        # Slow steps come as often as they are still kept.
+        sampler.add(record | {"step": number, "end": 9999999.999 if number % 47 == 20 else 999999.999})
         if number % 5000 == 4999:
             sampler.release()
-            file.write([*batch, plan, event, span(padding)])
+            file.write([*batch, plan, event, nonfinite, span(padding)])
             batch.clear()
-    assert 95e6 < file.path.stat().st_size < 100e6
-    assert file.dropped.keys() == {"buckets", "spans", "plans", "events"}
+    assert 85e6 < file.path.stat().st_size < 100e6
+    assert file.dropped.keys() == rank_file.ALLOWANCES.keys()
     file.path.unlink()
+
+
+def test_ever_slower_steps_do_not_all_go_to_disk():
+    written, sampler = [], sampling.Sampler(lambda record: written.append(record["step"]))
+    for number in range(200_000):
+        sampler.add(step(number, 0, end=100.0 * 1.3 ** max(number % 47 - 30, 0)))
+    assert len(written) < 2000 + 2.2 * 200_000 / 47
 
 
 def test_many_buckets_are_written_on_fewer_steps():
@@ -357,5 +371,7 @@ def test_prometheus_serves_on_loopback_at_the_port_plus_the_local_rank(monkeypat
         ]
     values = {(s.name, s.labels["rank"], s.labels["model"]): s.value for s in samples}
     assert values["gradhooks_step_seconds", "5", "1"] == pytest.approx(0.2)
+    assert values["gradhooks_mean_step_seconds", "5", "1"] == pytest.approx(0.2)
+    assert values["gradhooks_nonfinite_steps_total", "5", "1"] == 0
     assert values["gradhooks_exposed_ratio", "5", "0"] == pytest.approx(0.25)
     assert values["gradhooks_steps_total", "5", "0"] == 1

@@ -1,0 +1,62 @@
+"""A run, weighed: its analyses, what is wrong with it, and what there is to gain."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from gradhooks.report import causes
+from gradhooks.report.account import whole_run
+from gradhooks.report.advice import Advice
+from gradhooks.report.analysis import Analysis
+
+
+class Judgement:
+    def __init__(self, analysis: Analysis, advice: Advice, whole: bool) -> None:
+        """`analysis` is of one attempt. With `whole`, the other attempts' time and NaNs count too."""
+        self.analysis, self.advice, self.run = analysis, advice, analysis.run
+        self.attempt = [attempt is analysis.attempt for attempt in self.run.attempts].index(True)
+        self.attempts = list(range(len(self.run.attempts))) if whole else [self.attempt]
+        self.nonfinite = causes.first_nonfinite(self.run, self.attempts)
+        self.fault = next(causes.faults(analysis), None)
+
+    @cached_property
+    def analyses(self) -> dict[int, Analysis]:
+        """By attempt, of the same wrapper."""
+        found = {}
+        for number in self.attempts:
+            attempt = self.run.attempts[number]
+            wrapper = attempt.wrappers.get(self.analysis.wrapper.number)
+            if wrapper and len(wrapper.table):
+                found[number] = (
+                    self.analysis if number == self.attempt else Analysis(self.run, attempt, wrapper)
+                )
+        return found
+
+    @cached_property
+    def seconds(self) -> Mapping[str, float]:
+        """The wall-clock time, by part."""
+        accounts = {number: analysis.account for number, analysis in self.analyses.items()}
+        return whole_run([(self.run.attempts[number], accounts.get(number)) for number in self.attempts])
+
+    @cached_property
+    def causes(self) -> list[str]:
+        """The weightiest comes first. A healthy job has none."""
+        large = causes.large_losses(self.analysis, bool(self.advice.exact or self.advice.shared_memory))
+        if len(self.attempts) > 1:
+            large["restarts"] = 1000 * self.seconds["restarts"] / self.analysis.account.total_ms
+        ordered = sorted(large, key=lambda cause: -large[cause])
+        return ["nonfinite"] * bool(self.nonfinite) + ordered + ["fault"] * bool(self.fault)
+
+    @property
+    def cause(self) -> str:
+        return next(iter(self.causes), "healthy")
+
+    @property
+    def overflows(self) -> int:
+        """Not those that turned out to be the start of a fault."""
+        wrapper = self.analysis.wrapper
+        return sum(not wrapper.nonfinite or step < wrapper.nonfinite[0]["step"] for step in wrapper.overflows)
+
+    @property
+    def most_to_gain(self) -> float:
+        """How many times as fast a mean step would be with nothing lost."""
+        return 1 / max(1 - sum(causes.losses(self.analysis).values()), 0.001)

@@ -1,0 +1,166 @@
+"""A small job on real ranks, with a trouble planted in it. benchmarks/report_accuracy.py runs these too."""
+
+import gc
+import io
+import math
+import random
+import time
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader
+
+import gradhooks
+from gradhooks.telemetry import flush_all
+
+
+class Truth(NamedTuple):
+    cause: str
+    ranks: tuple = ()
+    phase: str | None = None
+    doing: str | None = None
+
+
+TROUBLES = {
+    "none": Truth("healthy"),
+    "slow loader": Truth("input", (), "before_forward", "data_loader"),
+    "loader stalls": Truth("input", (), "before_forward", "data_loader"),
+    "slow loader, accumulating": Truth("input", (), "before_forward", "data_loader"),
+    "each rank pauses": Truth("pauses", (), "forward", "model"),
+    "each rank pauses, then a barrier": Truth("pauses", (), "before_forward", "line"),
+    "each rank collects garbage": Truth("pauses", (), "before_forward", "gc"),
+    "all ranks save": Truth("pauses", (), "before_forward", "checkpoint"),
+    "one rank pauses": Truth("late_rank", (1,), "backward", "line"),
+    "one rank saves, then a barrier": Truth("late_rank", (0,), "before_forward", "checkpoint"),
+    "slow rank": Truth("late_rank", (1,), "forward"),
+    "slow optimizer, then an all-reduce": Truth("late_rank", (1,), "optimizer"),
+    "uneven lengths": Truth("uneven"),
+    "NaN input": Truth("nonfinite", (1,)),
+}
+NAN_STEP = 12
+
+
+class Net(nn.Module):
+    def __init__(self, at):
+        super().__init__()
+        self.first, self.last, self.at = nn.Linear(16, 16), nn.Linear(16, 1), at
+        self.register_buffer("scale", torch.ones(1))
+
+    def forward(self, x):
+        hidden = self.first(x) * self.scale
+        self.at("forward")
+        hidden.register_hook(lambda _: self.at("backward"))
+        return self.last(hidden)
+
+
+class Optimizer(torch.optim.Optimizer):
+    def __init__(self, parameters, at):
+        super().__init__(parameters, {})
+        self.at = at
+
+    @torch.no_grad()
+    def step(self):
+        self.at("optimizer")
+        for parameter in self.param_groups[0]["params"]:
+            parameter -= 1e-4 * parameter.grad
+
+
+class Batches:
+    def __init__(self, at):
+        self.at = at
+
+    def __len__(self):
+        return 10**6
+
+    def __getitem__(self, _):
+        self.at("loader")
+        return torch.ones(16)
+
+
+class SlowToSave:
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def __reduce__(self):
+        time.sleep(self.seconds)
+        return int, ()
+
+
+class Garbage:
+    """Takes the collector a while."""
+
+    def __init__(self, seconds):
+        self.seconds, self.cycle = seconds, self
+
+    def __del__(self):
+        time.sleep(self.seconds)
+
+
+def train(rank, world, device, folder, trouble, unit=0.03, steps=36, work=time.sleep):
+    """Forward and backward take `work(unit)` each. Returns `stats()`, and by the clock the mean step's ms."""
+    chance, step = random.Random(rank), 0
+
+    def delay(where):
+        my_turn = step % (2 * world + 1) == 2 * rank
+        pauses = {
+            "slow loader": ("loader", 4),
+            "slow loader, accumulating": ("loader", 2),
+            "loader stalls": ("loader", 6 * my_turn),
+            "each rank pauses": ("forward", 5 * my_turn),
+            "each rank pauses, then a barrier": ("loop", 5 * my_turn),
+            "each rank collects garbage": ("collector", 5 * my_turn),
+            "all ranks save": ("save", 8 * (step % 6 == 5)),
+            "one rank pauses": ("backward", 5 * (rank == 1 and step % 4 == 3)),
+            "one rank saves, then a barrier": ("save", 5 * (rank == 0 and step % 4 == 3)),
+            "slow rank": ("forward", 1.5 * (rank == 1)),
+            "slow optimizer, then an all-reduce": ("optimizer", 1.5 * (rank == 1)),
+        }
+        place, units = pauses.get(trouble, (None, 0))
+        return unit * units * (place == where)
+
+    def at(where):
+        if where in ("forward", "backward"):
+            work(unit * length)
+        if seconds := delay(where):
+            time.sleep(seconds)
+
+    config = {"telemetry": {"dir": str(folder)}}
+    model = gradhooks.DataParallel(Net(at).to(device), config=config)
+    optimizer, batches = Optimizer(model.parameters(), at), iter(DataLoader(Batches(at)))
+    lengths = [0.2 + 1.6 * n / (steps - 1) for n in range(steps)]
+    chance.shuffle(lengths)
+    ends = []
+    for step in range(steps):
+        length = lengths[step] if trouble == "uneven lengths" else 1
+        at("loop")
+        if seconds := delay("save"):
+            torch.save(SlowToSave(seconds), io.BytesIO())
+        if seconds := delay("collector"):
+            Garbage(seconds)
+            gc.collect(1)
+        if "barrier" in trouble:
+            dist.barrier()
+        if "all-reduce" in trouble:
+            dist.all_reduce(torch.ones(1, device=device))
+        if "accumulating" in trouble:
+            length = 0.5
+            with model.no_sync():
+                model(next(batches).to(device)).sum().backward()
+        factor = math.nan if (trouble, rank, step) == ("NaN input", 1, NAN_STEP) else 1.0
+        model(next(batches).to(device) * factor).sum().backward()
+        ends.append(time.perf_counter())
+        optimizer.step()
+        optimizer.zero_grad()
+    flush_all()
+    return model.stats(), (ends[-1] - ends[1]) * 1000 / (steps - 2)
+
+
+def found(data):
+    """What a report's JSON says, to set beside a `Truth`."""
+    if data["nonfinite"]:
+        return Truth(data["cause"], tuple(data["nonfinite"]["ranks"]))
+    if data["cause"] not in ("input", "pauses", "late_rank"):
+        return Truth(data["cause"])
+    return Truth(data["cause"], tuple(data["blame"]["ranks"]), data["blame"]["phase"], data["blame"]["doing"])
