@@ -78,7 +78,7 @@ def decorate_collectives(decorator: Callable[[Any], Any]) -> None:
     torch wraps each in a function that logs its errors, and the body is swapped inside that. So the names
     stay bound to the same objects: `from torch.distributed import barrier` is covered, and Dynamo knows them.
     """
-    for function in {each for each in vars(distributed_c10d).values() if isinstance(each, FunctionType)}:
+    for function in {each for each in vars(distributed_c10d).values() if type(each) is FunctionType}:
         code = function.__code__
         if code.co_qualname.startswith("_exception_logger.") and code.co_freevars == ("func",):
             [cell] = function.__closure__ or ()
