@@ -2,7 +2,9 @@
 
     python -m benchmarks.report_accuracy record [CASE ...]   # real links, so as root; about 12 minutes
     python -m benchmarks.report_accuracy score               # their reports, beside the measurements
-    python -m benchmarks.report_accuracy cost                # telemetry's CPU time in those runs
+    python -m benchmarks.report_accuracy troubles [RANKS]    # planted troubles, beside the clock
+    python -m benchmarks.report_accuracy healthy [RANKS]     # false alarms in 20 runs with no trouble
+    python -m benchmarks.report_accuracy cost                # the CPU time of telemetry and the NaN check
     python -m benchmarks.report_accuracy scale               # time and memory on generated runs
 
 Runs are kept under runs/accuracy. `record` makes the cases that are not there yet, or remakes those named.

@@ -18,6 +18,8 @@ _ALIGNMENT_BYTES = 64  # vectorised kernels need 16, and a cache line has 64
 # goes as it arrives. Small ones wait for each other, since a call costs more than their copy.
 _LARGE_BYTES = 64 << 10
 _BATCH_BYTES, _BATCH_SLOTS = 256 << 10, 64
+# On a device each copy costs the host a call, and gradients that wait for theirs are held twice.
+_DEVICE_BATCH_BYTES = 128 << 20
 
 
 class Kind(NamedTuple):
@@ -59,14 +61,14 @@ class Span:
     start: int
     stop: int
     numbers: tuple[int, ...]
+    grain: int  # a number of values that divides every slot, with its padding
 
 
 @dataclass(frozen=True, eq=False)
 class Batch(Span):
-    """The slots that are filled by one copy. On CUDA that is a whole bucket."""
+    """The slots that are filled by one copy. On CUDA that is a whole bucket, unless it is very large."""
 
     bucket: int
-    grain: int  # a number of values that divides every slot, with its padding
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,9 +109,7 @@ class Layout:
         buckets = []
         for index, planned in enumerate(plan.buckets):
             numbers = sorted(map(self._numbers.__getitem__, planned.names), key=self._places.__getitem__)
-            batches = tuple(
-                Batch(*self._span(run), index, self._grain(run)) for run in self._batches(numbers)
-            )
+            batches = tuple(Batch(*self._span(run), index) for run in self._batches(numbers))
             label = f"bucket {index} ({summarize(planned.names)})"
             buckets.append(Bucket(*self._span(numbers), index, planned, label, batches))
         return buckets
@@ -125,23 +125,24 @@ class Layout:
         step = _ALIGNMENT_BYTES // kind.dtype.itemsize if self.padded else 1
         return self.offsets[number] + -(-shape.numel() // step) * step
 
-    def _span(self, numbers: Sequence[int]) -> tuple[Kind, int, int, tuple[int, ...]]:
-        return self.forms[numbers[0]].kind, self.offsets[numbers[0]], self._stop(numbers[-1]), tuple(numbers)
-
-    def _grain(self, numbers: Sequence[int]) -> int:
-        return math.gcd(*(self._stop(number) - self.offsets[number] for number in numbers))
+    def _span(self, numbers: Sequence[int]) -> tuple[Kind, int, int, tuple[int, ...], int]:
+        grain = math.gcd(*(self._stop(number) - self.offsets[number] for number in numbers))
+        start, stop = self.offsets[numbers[0]], self._stop(numbers[-1])
+        return self.forms[numbers[0]].kind, start, stop, tuple(numbers), grain
 
     def _batches(self, numbers: list[int]) -> list[list[int]]:
         kind = self.forms[numbers[0]].kind
-        if kind.device.type != "cpu":
-            return [numbers]
+        on_cpu = kind.device.type == "cpu"
         runs: list[list[int]] = []
         room = 0
         for number in numbers:
             nbytes = self.forms[number].shape.numel() * kind.dtype.itemsize
-            if nbytes >= _LARGE_BYTES or room <= 0 or len(runs[-1]) == _BATCH_SLOTS:
+            if on_cpu and (nbytes >= _LARGE_BYTES or room <= 0 or len(runs[-1]) == _BATCH_SLOTS):
                 runs.append([])
                 room = _BATCH_BYTES if nbytes < _LARGE_BYTES else 0
+            elif not on_cpu and (nbytes > room or not runs):
+                runs.append([])
+                room = _DEVICE_BATCH_BYTES
             runs[-1].append(number)
             room -= nbytes
         return runs

@@ -29,7 +29,7 @@ def with_gradients(parameters: Sequence[torch.Tensor]) -> list[int]:
 
 class Look(Protocol):
     def __call__(self, values: torch.Tensor, numbers: Sequence[int], grain: int = 0) -> None:
-        """Sees this rank's own values before the sum: of one gradient, or of a batch with its grain."""
+        """Sees this rank's own values before the sum: of one gradient, or of a span with its grain."""
 
 
 class Packer:
@@ -48,6 +48,7 @@ class Packer:
         self.histories: dict[int, torch.Tensor] = {}  # under create_graph, local gradients with their history
         self.seconds = 0.0  # that copies on CPU have taken
         self._packed: set[Batch] = set()
+        self._sealed: set[Bucket] = set()
         self._begun: set[int] = set()  # slots that hold some parts of their gradient
 
     def pack(self, batch: Batch) -> None:
@@ -66,10 +67,17 @@ class Packer:
 
     def seal(self, bucket: Bucket) -> torch.Tensor:
         """Pack what is left of the bucket, and return its memory."""
-        if not self._packed.issuperset(bucket.batches):
-            for batch in bucket.batches:
-                self.pack(batch)
-        return self.buffer.region(bucket)
+        region = self.buffer.region(bucket)
+        if bucket in self._sealed:
+            return region
+        self._sealed.add(bucket)
+        for batch in bucket.batches:
+            self.pack(batch)
+        # On CPU each batch was seen while it was in cache. On a device, it is the calls that cost.
+        if self._look and not region.is_cpu:
+            self.stream(bucket.kind.device).before_reading(())
+            self._look(region, bucket.numbers, bucket.grain)
+        return region
 
     def pass_over(self, bucket: Bucket) -> None:
         """Zeros have been sent in its place, so its gradients stay outside, in memory of their own."""
@@ -111,7 +119,8 @@ class Packer:
             torch.mul(part, self.scales[kind], out=self.buffer.views[number])
         else:
             self.buffer.views[number].add_(part, alpha=self.scales[kind])
-        self.show(number, self.buffer.views[number])
+        if part.is_cpu:
+            self.show(number, self.buffer.views[number])
 
     def show(self, number: int, part: torch.Tensor) -> None:
         """For a part of a gradient that is written straight to its slot, or travels outside the buckets."""
@@ -143,7 +152,7 @@ class Packer:
             foreach_copy(list(map(self.buffer.views.__getitem__, numbers)), grads)
             if (scale := self.scales[batch.kind]) != 1:
                 self.buffer.region(batch).mul_(scale)
-            if self._look:
+            if self._look and grads[0].is_cpu:
                 self._look(self.buffer.region(batch), batch.numbers, batch.grain)
 
     def _leave_empty(self, numbers: Sequence[int]) -> None:

@@ -22,7 +22,7 @@ from gradhooks.errors import name_ranks
 from gradhooks.health.scaler import ScalerWatch
 from gradhooks.telemetry.records import NonFiniteRecord
 
-_READ_EVERY = 0.25  # seconds
+_READ_EVERY = 1.0  # seconds
 _LAST_WAIT = 1.0
 
 

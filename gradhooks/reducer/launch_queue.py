@@ -7,6 +7,7 @@ collective waits for a rank that is itself waiting for a peer's host, which may 
 import threading
 from collections import deque
 from collections.abc import Sequence
+from time import perf_counter
 from typing import NamedTuple
 
 import torch
@@ -57,13 +58,14 @@ class LaunchQueue:
             self.start_grad_sync(*self._waiting.popleft())
 
     def start_grad_sync(self, reducer: ModuleReducer, bucket: Bucket, in_backward: bool = False) -> None:
+        began = perf_counter()
         with trace("gradhooks.launch", bucket.index):
             if source := self._sources.get(reducer):
                 work = reducer.bucket_reducer.start(bucket, source.packer.seal, in_backward, source.timed)
             else:
                 work = reducer.bucket_reducer.start(bucket, self._zeros, in_backward, False)
         ready, last = self._ready.get(bucket, (work.launched, bucket.plan.names[-1]))
-        self.sent[bucket] = Transfer(bucket, work, ready, last)
+        self.sent[bucket] = Transfer(bucket, work, ready, last, perf_counter() - began)
 
     def _zeros(self, bucket: Bucket) -> torch.Tensor:
         dtype, device = bucket.kind

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from statistics import median_low
 from time import thread_time
 from typing import TypedDict
 
@@ -159,7 +160,11 @@ class Review:
         began = thread_time()
         details.probe = channel.submit(lambda link: link.all_reduce(token), "a latency probe", timed=True)
         self._replica.comm.wait_all()
-        details.host_ms = (thread_time() - began + details.probe.cpu_seconds) * 1e3
+        own = thread_time() - began
+        if self._timeline.clock.runs_behind_host and details.transfers:
+            # Between backward's kernels the same calls find cold caches, and take several times as long.
+            own = max(own, median_low(transfer.launch_seconds for transfer in details.transfers))
+        details.host_ms = (own + details.probe.cpu_seconds) * 1e3
 
     def _plan(self, report: ModuleReport) -> None:
         reducer, planner, log = self._reducer, self._reducer.planner, self._replica.log

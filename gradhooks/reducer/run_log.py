@@ -17,7 +17,7 @@ from gradhooks.telemetry.events import report
 from gradhooks.telemetry.records import NonFiniteRecord, ParameterTiming, StepRecord
 from gradhooks.telemetry.sampling import EVERY_BUCKET_UNTIL, STRIDE
 
-_READ_EVERY = 0.25  # seconds
+_READ_EVERY = 1.0  # seconds
 
 
 class RunLog:

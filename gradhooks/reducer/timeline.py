@@ -21,6 +21,7 @@ class Transfer(NamedTuple):
     work: Work
     ready: Stamp
     last: str  # the parameter that came last
+    launch_seconds: float  # of the host
 
 
 @dataclass

@@ -22,7 +22,7 @@ from gradhooks.strategies.fixed import Size
 # A bucket stops growing once its start-up is a fiftieth of its time. More would only raise the price of a
 # gradient that comes later than measured. The bounds are in bytes. The upper one grows with the job, since a
 # ring sends a bucket in one piece for each rank.
-_AMORTISED, _LEAST_CAP, _MOST_CAP, _CAP_PER_RANK = 50, 1 << 20, 128 << 20, 4 << 20
+_AMORTISED, _LEAST_CAP, _MOST_CAP, _CAP_PER_RANK = 50, 1 << 20, 512 << 20, 4 << 20
 _MEASURABLE = 32 << 10  # the time for fewer bytes is all latency and jitter, and says nothing of bandwidth
 _SLACK = 0.003  # the share of backward that is always given up for fewer buckets
 _SPREAD = (0.7, 1.4)  # transfer times to plan for, as multiples of the measured one

@@ -56,7 +56,8 @@ def one_bad_gradient(rank, world, device, folder, name, value, at, steps, dtype,
             handle.remove()
     found = records(folder, rank, "nonfinite")
     assert model.stats()["nonfinite"] >= len(found)
-    return found, records(folder, rank, "event")
+    del model  # a device's last answers are read when training is over
+    return records(folder, rank, "nonfinite"), records(folder, rank, "event")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import sys
 import time
 import warnings
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -208,7 +209,7 @@ def test_no_hook_makes_a_first_call_and_the_mean_is_nccls_where_that_is_safe(
     assert run_nccl(2, _calls, dtype, codec) == [(expected, [])] * 2
 
 
-def _counts(rank, world):
+def _counts(rank, world, on_nonfinite):
     """For each late step: its kernels beyond the bare model's, its collectives, events and host syncs."""
     net, x = mlp().cuda(), batch(rank, 0, device="cuda")
 
@@ -221,7 +222,8 @@ def _counts(rank, world):
         return [after[name] - before[name] for name in ("kernels", "collectives", "events", "host_syncs")]
 
     bare = count(net)
-    model = gradhooks.DataParallel(net, config={"strategy": {"name": "layer"}})
+    config = {"strategy": {"name": "layer"}, "watchdog": {"on_nonfinite": on_nonfinite}}
+    model = gradhooks.DataParallel(net, config=config)
     records, steps = capture_steps(model), [count(model) for _ in range(50)]
     model.stats()
     assert [record["step"] for record in records if record["buckets"]] == [*range(32), 47]
@@ -231,7 +233,36 @@ def _counts(rank, world):
 
 @only_simulated
 def test_a_bucket_costs_one_copy_and_one_collective_and_is_timed_only_on_sampled_steps(run_nccl):
-    assert run_nccl(2, _counts) == [{(3, 3, 0)}] * 2
+    assert run_nccl(2, _counts, "ignore") == [{(3, 3, 0)}] * 2
+
+
+@only_simulated
+def test_the_nan_check_adds_three_kernels_to_a_bucket_and_never_syncs_the_host(run_nccl):
+    for counts in run_nccl(2, _counts, "warn"):
+        assert min(counts) == (3 + 9, 3, 0)
+        assert {count[1:] for count in counts} == {(3, 0)}
+
+
+def _bucket_of_several_batches(rank, world):
+    with mock.patch("gradhooks.buckets.layout._DEVICE_BATCH_BYTES", 600):
+        net = mlp().cuda()
+        model = gradhooks.DataParallel(
+            net, config={"strategy": {"name": "single"}, "watchdog": {"on_nonfinite": "error"}}
+        )
+        for _ in range(4):
+            assert_next_step_is_right(model, rank, world, "cuda")
+        [bucket] = model._replica().reducer.queue
+        assert len(bucket.batches) > 1
+        if rank == 1:
+            net[2].bias.register_hook(lambda grad: grad / 0)
+        with pytest.raises(gradhooks.NonFiniteError, match="step 4 on rank 1.*'2.bias'"):
+            for _ in range(20):
+                train(model, rank, "cuda", 1)
+                torch.cuda.synchronize()
+
+
+def test_a_very_large_bucket_is_filled_by_several_copies_and_checked_as_one(run_nccl):
+    run_nccl(2, _bucket_of_several_batches)
 
 
 def _late_peer(rank, world):
