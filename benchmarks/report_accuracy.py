@@ -13,19 +13,27 @@ Runs are kept under runs/accuracy. `record` makes the cases that are not there y
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from gradhooks.config import TelemetryConfig
+import torch
+
+from gradhooks.bench.spec import Job, ours
+from gradhooks.bench.trainer import Trainer
+from gradhooks.health.nonfinite import NonFiniteCheck
+from gradhooks.reducer.run_log import RunLog
+from gradhooks.reducer.stopwatch import Stopwatch
+from gradhooks.reducer.timeline import Timeline
 from gradhooks.report.network import parse_rate
 from gradhooks.report.replay import Scenario
 from gradhooks.report.summary import summarize
-from gradhooks.telemetry import Recorder
 
 RUNS = Path("runs/accuracy")
 SIZE = {"strategy.name": "size"}
@@ -123,22 +131,97 @@ def _change(source: str, target: str) -> Scenario:
     return Scenario(settings, parse_rate(link) if link != old_link else None)
 
 
+def troubles(world: str = "2") -> None:
+    """The most to gain by the clock is the mean step over that of the run with no trouble."""
+    planted = import_module("tests.report.troubles")
+    print("| Trouble | Right | Mean step | Error | Most to gain | By the clock | Error |")
+    untroubled_ms = 0.0
+    for trouble, truth in planted.TROUBLES.items():
+        data, clock_ms = _planted(int(world), trouble)
+        untroubled_ms = untroubled_ms or clock_ms
+        said, gain = planted.found(data), clock_ms / untroubled_ms
+        right = said._replace(doing=truth.doing and said.doing) == truth or said
+        print(
+            f"| {trouble} | {right} | {clock_ms:.1f} | {data['mean_step_ms'] / clock_ms - 1:+.1%} "
+            f"| {data['most_to_gain']:.2f} | {gain:.2f} | {data['most_to_gain'] / gain - 1:+.1%} |",
+            flush=True,
+        )
+
+
+def healthy(world: str = "2") -> None:
+    """Every other run keeps its core busy, and so meets the machine's own noise."""
+    for number in range(20):
+        data, _ = _planted(int(world), "none", work=_multiply if number % 2 else time.sleep)
+        print(data["cause"], data["straggler"], f"{data['most_to_gain']:.2f}", flush=True)
+
+
+def _planted(world: int, trouble: str, **options: Any) -> tuple[dict[str, Any], float]:
+    """The report's JSON, and the mean step by rank 0's own clock."""
+    planted = import_module("tests.report.troubles")
+    with tempfile.TemporaryDirectory() as folder:
+        if trouble == "slow link":
+            results = planted.train_over_a_slow_link(world, folder, steps=60)
+        else:
+            with import_module("tests.ranks").Ranks(world) as ranks:
+                results = ranks.run(planted.train, "cpu", folder, trouble, steps=60, **options)
+        return summarize(Path(folder)).to_json(), results[0][1]
+
+
+def _multiply(seconds: float) -> None:
+    """A fixed amount of work, of very roughly that length."""
+    matrix = torch.ones(256, 256)
+    for _ in range(round(seconds * 2500)):
+        matrix @ matrix
+
+
 def cost() -> None:
-    """Timing whole steps cannot resolve 1%. So replay real records at their real pace, and count CPU time."""
-    for name in filter(measured, ("transformer", "transformer-size", "resnet")):
-        records = map(json.loads, (RUNS / name / "rank-0.jsonl").read_text().splitlines())
-        steps = [record for record in records if record["kind"] == "step"][-15:]
-        step_ms = measured(name)["gradhooks"]
-        with tempfile.TemporaryDirectory() as folder:
-            recorder = Recorder(TelemetryConfig(dir=folder), rank=0, world=2, run_id=name, clock_offset=0)
-            began = time.process_time()
-            for step in steps:
-                recorder.emit(step)
-                time.sleep(step_ms / 1000)
-            recorder.flush()
-            cpu_ms = (time.process_time() - began) * 1000 / len(steps)
-            size = (Path(folder) / "rank-0.jsonl").stat().st_size / len(steps)
-        print(f"{name}: {cpu_ms:.3f} ms, {cpu_ms / step_ms:.3%} of {step_ms:.0f} ms; {size:.0f} bytes a step")
+    """Timing whole steps cannot resolve 1%. So count the CPU time of these parts in a real run."""
+    print("| Workload | Step | Telemetry | Its writer | NaN check | Share |")
+    for workload in ("transformer", "resnet18"):
+        with tempfile.TemporaryDirectory() as folder, import_module("tests.ranks").Ranks(2) as ranks:
+            step_ms, *parts = ranks.run(_cost_on_rank, workload, folder, timeout=600)[0]
+        figures = " | ".join(f"{ms:.2f}" for ms in parts)
+        print(f"| {workload} | {step_ms:.0f} | {figures} | {sum(parts) / step_ms:.2%} |")
+
+
+def _cost_on_rank(rank: int, world: int, workload: str, folder: str) -> list[float]:
+    """The median step, then mean ms a step in telemetry, in its writer and in the NaN check."""
+    seconds = {"telemetry": 0.0, "check": 0.0}
+
+    def counted(part: str, method: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            began = time.thread_time()
+            result = method(*args, **kwargs)
+            seconds[part] += time.thread_time() - began
+            return result
+
+        return call
+
+    def count(part: str, owner: type, names: str) -> None:
+        for name in names.split():
+            setattr(owner, name, counted(part, getattr(owner, name)))
+
+    count("telemetry", Timeline, "forward_began forward_ended backward_began backward_ended step_ended")
+    count("telemetry", Stopwatch, "optimizer_began optimizer_ended collective_began collective_ended sample")
+    count("telemetry", RunLog, "catch_up")
+    count("check", NonFiniteCheck, "start look findings step_ended")
+    contender, steps = ours("gradhooks", {}), 30
+    trainer = Trainer(
+        contender, Job("time", workload, [contender], steps, "cpu", False, folder), torch.device("cpu")
+    )
+    for index in range(contender.warm_up):
+        trainer.step(index)
+    [writer] = [each.ident or 0 for each in threading.enumerate() if each.name == "gradhooks-telemetry"]
+
+    def totals() -> list[float]:
+        return [
+            seconds["telemetry"],
+            time.clock_gettime(time.pthread_getcpuclockid(writer)),
+            seconds["check"],
+        ]
+
+    before, step_ms = totals(), statistics.median(map(trainer.step, range(steps)))
+    return [step_ms, *((now - then) * 1000 / steps for now, then in zip(totals(), before, strict=True))]
 
 
 def scale() -> None:
@@ -159,7 +242,7 @@ def scale() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"record": record, "score": score, "cost": cost, "scale": scale}
+    parts = {part.__name__: part for part in (record, score, troubles, healthy, cost, scale)}
     if not sys.argv[1:] or sys.argv[1] not in parts:
         sys.exit(__doc__)
     parts[sys.argv[1]](*sys.argv[2:])

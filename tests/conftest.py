@@ -5,6 +5,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from gradhooks.bench import link
+from gradhooks.errors import UnsupportedError
 from tests.ranks import SIMULATED, Ranks, gpu_env, pooled
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -62,6 +64,15 @@ def run_on(device, run, run_nccl):
         return (run if device == "cpu" else run_nccl)(world, function, device, *args, **kwargs)
 
     return run_on
+
+
+@pytest.fixture
+def namespaces():
+    try:
+        with link.places(2, 10**9):
+            pass
+    except UnsupportedError as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture(autouse=True)

@@ -11,19 +11,9 @@ import psutil
 import pytest
 
 from gradhooks.bench import link
-from gradhooks.errors import UnsupportedError
 
 BENCH = [sys.executable, "-m", "gradhooks", "bench", "--device", "cpu"]
 MIB = 1 << 20
-
-
-@pytest.fixture
-def namespaces():
-    try:
-        with link.places(2, 10**9):
-            pass
-    except UnsupportedError as error:
-        pytest.skip(str(error))
 
 
 def test_one_run_gives_times_weights_memory_and_telemetry(tmp_path):

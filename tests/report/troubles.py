@@ -2,9 +2,14 @@
 
 import gc
 import io
+import json
 import math
+import os
 import random
+import subprocess
+import sys
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -13,6 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import gradhooks
+from gradhooks.bench import link
 from gradhooks.telemetry import flush_all
 
 
@@ -38,14 +44,15 @@ TROUBLES = {
     "slow optimizer, then an all-reduce": Truth("late_rank", (1,), "optimizer"),
     "uneven lengths": Truth("uneven"),
     "NaN input": Truth("nonfinite", (1,)),
+    "slow link": Truth("communication"),
 }
 NAN_STEP = 12
 
 
 class Net(nn.Module):
-    def __init__(self, at):
+    def __init__(self, at, width):
         super().__init__()
-        self.first, self.last, self.at = nn.Linear(16, 16), nn.Linear(16, 1), at
+        self.first, self.last, self.at = nn.Linear(16, width), nn.Linear(width, 1), at
         self.register_buffer("scale", torch.ones(1))
 
     def forward(self, x):
@@ -127,7 +134,8 @@ def train(rank, world, device, folder, trouble, unit=0.03, steps=36, work=time.s
             time.sleep(seconds)
 
     config = {"telemetry": {"dir": str(folder)}}
-    model = gradhooks.DataParallel(Net(at).to(device), config=config)
+    net = Net(at, width=4096 if trouble == "slow link" else 16)
+    model = gradhooks.DataParallel(net.to(device), config=config)
     optimizer, batches = Optimizer(model.parameters(), at), iter(DataLoader(Batches(at)))
     lengths = [0.2 + 1.6 * n / (steps - 1) for n in range(steps)]
     chance.shuffle(lengths)
@@ -157,6 +165,27 @@ def train(rank, world, device, folder, trouble, unit=0.03, steps=36, work=time.s
     return model.stats(), (ends[-1] - ends[1]) * 1000 / (steps - 2)
 
 
+def train_over_a_slow_link(world, folder, **options):
+    """Each rank's result of `train`, behind a real link of 50 Mbit/s. It needs network namespaces."""
+    command = [sys.executable, "-m", __name__, str(folder), json.dumps(options)]
+    with link.places(world, 50 * 10**6) as places:
+        meeting = {"WORLD_SIZE": str(world), "MASTER_PORT": "29500", "RES_OPTIONS": "attempts:0"}
+        ranks = [
+            subprocess.Popen(
+                [*place.prefix, *command],
+                env=os.environ | place.env | meeting | {"RANK": str(rank), "OMP_NUM_THREADS": "1"},
+                cwd=Path(__file__).parents[2],
+                stdout=subprocess.PIPE,
+            )
+            for rank, place in enumerate(places)
+        ]
+        try:
+            return [json.loads(each.communicate(timeout=120)[0]) for each in ranks]
+        finally:
+            for each in ranks:
+                each.kill()
+
+
 def found(data):
     """What a report's JSON says, to set beside a `Truth`."""
     if data["nonfinite"]:
@@ -164,3 +193,12 @@ def found(data):
     if data["cause"] not in ("input", "pauses", "late_rank"):
         return Truth(data["cause"])
     return Truth(data["cause"], tuple(data["blame"]["ranks"]), data["blame"]["phase"], data["blame"]["doing"])
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    options = json.loads(sys.argv[2])
+    print(
+        json.dumps(train(dist.get_rank(), dist.get_world_size(), "cpu", sys.argv[1], "slow link", **options))
+    )
+    dist.destroy_process_group()
