@@ -35,7 +35,6 @@ LEFT_OUT = {
     "DDP's internals: the private _MixedPrecision and its copies of parameters": [
         "ddp_native_mixed_precision_"
     ],
-    "it wraps a wrapper, which DDP reduces twice and gradhooks refuses": ["ddp_static_graph_nested_types"],
 }
 NOT_ON_NCCL = {
     "a limit of DDP: its model is on CPU": ["ddp_logging_data_cpu", "grads_same_across_ranks_with_no_sync"]
@@ -71,9 +70,11 @@ def names_of_ddp_tests():
 class Swapped(gradhooks.DataParallel):
     made = 0
 
-    def __init__(self, *args, **kwargs):
+    def __init__(self, module, *args, **kwargs):
         Swapped.made += 1
-        super().__init__(*args, **kwargs)
+        # `ddp_static_graph_nested_types` wraps its first wrapper in place of the copy that it has made.
+        # Wrapping twice is an error here, so its second wrapper gets the module.
+        super().__init__(module.module if isinstance(module, Swapped) else module, *args, **kwargs)
 
 
 def run_theirs(rank, world, name):
