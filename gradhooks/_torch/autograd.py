@@ -1,6 +1,6 @@
 """The autograd engine's and tensors' private names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -73,6 +73,15 @@ def will_accumulate(node: Node) -> bool:
     try:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # the leaf is an input of autograd.grad
+        return False
+
+
+@needs("torch._C:_will_engine_execute_node")
+def will_all_accumulate(nodes: Iterable[Any]) -> bool:
+    """`will_accumulate` for many, with no Python call for each. False if one is None."""
+    try:
+        return all(map(torch._C._will_engine_execute_node, nodes))
+    except RuntimeError:
         return False
 
 

@@ -40,7 +40,7 @@ class WrapperHook:
         if earlier := find_wrapper_hook(parameter):
             earlier.handle.remove()
             earlier.owner.release(parameter)
-        setattr(hook, _MARK, self)  # a plain function is much cheaper to call than an object
+        setattr(hook, _MARK, self)
         self.name, self.owner = name, owner
         self.handle: Handle = _register(parameter, hook)
 

@@ -43,9 +43,12 @@ class ModuleBackward:
         queue.admit(reducer, self._packer, review.detailed)
         clock = self._arrival_clock()
         reducer.readiness.start(partial(queue.batch_arrived, reducer), clock, in_backward)
+        if in_backward:
+            reducer.readiness.hush(reducer.accumulators.will_run_here)
         reducer.fast_paths.start(self._packer, clock)
 
     def backward_ended(self) -> None:
+        self._reducer.readiness.catch_up()
         self._reducer.accumulators.after_backward()
         self.review.backward_ended(self._packer.seconds)
 

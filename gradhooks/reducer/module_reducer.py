@@ -47,7 +47,8 @@ class ModuleReducer:
         self.channels = _connect(comm, config, inventory, self._forms)
         self.overlaps = config.overlap and all(channel.may_overlap for channel in self.channels.values())
         self.bucket_reducer = BucketReducer(comm, self.channels, self.parameters, codec, comm_hook)
-        self.readiness = Readiness(self.parameters, owner)
+        streams = [self.channels[form.kind.device].stream for form in self._forms]
+        self.readiness = Readiness(self.parameters, streams, owner)
         self.accumulators = Accumulators(self.parameters, [each.stream for each in self.channels.values()])
         tables = [number for number, p in enumerate(self.parameters) if id(p) in inventory.large_tables]
         self.fast_paths = FastPaths(comm, config, names, self.parameters, tables, self.readiness)
@@ -70,12 +71,8 @@ class ModuleReducer:
 
     def attach(self, owner: Participant) -> None:
         """Collective. Hook the parameters and allocate the buffer, once the earlier reducer has let go."""
-        for device, channel in self.channels.items():
-            numbers = [number for number, form in enumerate(self._forms) if form.kind.device == device]
-            for number, hook in zip(
-                numbers, self.readiness.reduce_hooks(numbers, channel.stream), strict=True
-            ):
-                self._hooks.append(WrapperHook(hook, self.names[number], self.parameters[number], owner))
+        for hook, name, parameter in zip(self.readiness.hooks, self.names, self.parameters, strict=True):
+            self._hooks.append(WrapperHook(hook, name, parameter, owner))
         self._hook_tables = list(map(post_accumulate_hooks, self.parameters))
         self.adopt(self.planner.plan, reorder=False)
         self.buffer, self._kept = (
@@ -118,6 +115,8 @@ class ModuleReducer:
             hook.handle.remove()
         self._hooks, self._hook_tables, self.parameters, self._replayed = [], [], [], []
         self.bucket_reducer.release()
+        if hasattr(self, "readiness"):
+            self.readiness.release()
         for name in ("buffer", "readiness", "accumulators", "fast_paths"):
             vars(self).pop(name, None)
 

@@ -1,6 +1,6 @@
 """Each parameter's hook counts its gradient in. When a batch of them is complete, it says so."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress, count
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks.buckets.layout import Batch, Bucket
 from gradhooks.comm.stream import CommStream, Stamp
 from gradhooks.hooks.reduce_hooks import Owner
+from gradhooks.reducer.quiet_hooks import QuietHooks
 
 _NEVER = 1 << 29  # a count of awaited arrivals that holds a gradient back until backward ends
 _VARIED_MEMORY = 50  # passes for which a change in what is unused makes us ask the engine about everything
@@ -27,42 +28,33 @@ class Readiness:
     What it expects of a pass is a guess from the pass before. A wrong guess only sends a gradient late.
     """
 
-    def __init__(self, parameters: Sequence[torch.Tensor], owner: Participant) -> None:
+    def __init__(
+        self, parameters: Sequence[torch.Tensor], streams: Sequence[CommStream], owner: Participant
+    ) -> None:
+        """`streams` has that of each parameter's device."""
         self._counting = False
         self.arrivals: dict[int, Stamp] = {}  # in a pass that was given a clock
-        self._parameters, self._owner = parameters, owner
+        self._parameters, self._streams, self._owner = parameters, streams, owner
         self._clock: Callable[[], Stamp] | None = None
         self._parts = [1] * len(parameters)  # recomputation can deliver a gradient in several
+        self._waiting = [_NEVER] * len(parameters)
         self._unused: list[int] | None = None  # in the last pass; None before the first
         self._varied = 0
         self._unpredictable: set[int] = set()  # they have come after the engine said that they would not
         self._held: list[int] = []  # back, in the coming pass
+        self._hooks = QuietHooks(len(parameters), self._arrive)
+        self._uncounted = self._hooks.uncounted
+        self._loud: set[int] = set()  # in the last pass they completed a batch, or did not come just once
         self.use([])
 
-    def reduce_hooks(self, numbers: Iterable[int], stream: CommStream) -> Iterator[Callable[..., None]]:
-        """For each of these parameters, what autograd calls once its gradient is accumulated.
+    @property
+    def hooks(self) -> Sequence[Callable[[torch.Tensor], None]]:
+        """For each parameter, what autograd calls once its gradient is accumulated."""
+        return self._hooks.hooks
 
-        A hook runs with cold caches, so it calls no Python function until a batch is complete.
-        """
-        current_stream, device = stream.current_handle, stream.device
-        for each in numbers:
-
-            def hook(parameter: object, number: int = each) -> None:
-                if not self._counting and not self._owner.begin():
-                    return
-                if current_stream and current_stream(device) != stream.noted:
-                    stream.note_producer()
-                if self._clock:
-                    self.arrivals[number] = self._clock()
-                parts = self._waiting[number] = self._waiting[number] - 1
-                if not parts:
-                    batch = self._batch_of[number]
-                    left = self._in_batch[batch] = self._in_batch[batch] - 1
-                    if not left:
-                        self._in_bucket[self._batches[batch].bucket] -= 1
-                        self._on_batch(self._batches[batch], number)
-
-            yield hidden_from_dynamo(hook)
+    def release(self) -> None:
+        """The hooks refer back to this object, and the cycle would keep the parameters alive."""
+        del self._hooks
 
     def use(self, queue: Sequence[Bucket]) -> None:
         """Between passes. A gradient outside these buckets is never ready."""
@@ -74,6 +66,7 @@ class Readiness:
         self._batch_sizes = [len(batch.numbers) for batch in self._batches]
         self._bucket_sizes = {bucket.index: len(bucket.batches) for bucket in queue}
         self._outside = [number for number, batch in enumerate(self._batch_of) if batch < 0]
+        self._steady = False  # the last two passes needed the same hooks to be loud
 
     def start(
         self, on_batch: Callable[[Batch, int], None], clock: Callable[[], Stamp] | None, in_backward: bool
@@ -87,6 +80,7 @@ class Readiness:
         self._in_batch, self._in_bucket = self._batch_sizes.copy(), self._bucket_sizes.copy()
         self._early: set[int] = set()
         self._written_off: list[int] = []
+        self._closers: list[int] = []  # each completed a batch
         if self._unused is None:
             # Nothing says yet how many parts a gradient comes in, and a user's hook must see their sum.
             for number in range(len(self._parts)):
@@ -97,6 +91,17 @@ class Readiness:
         self._waiting = self._expected.copy()
         self._counting = True
 
+    def hush(self, streams_are_known: Callable[[Sequence[int]], bool]) -> None:
+        """After `start`. Quiet hooks note neither the time nor the stream."""
+        if self._steady and not self._varied and not self._clock and streams_are_known(self._hooks.quiet):
+            self._hooks.hush()
+
+    def catch_up(self) -> None:
+        """Once autograd is done: count what has come since the last loud hook."""
+        self._hooks.wake()
+        if self._uncounted:
+            self._arrive(*self._uncounted.popitem())
+
     def hold_back_once(self, number: int) -> None:
         """In the next pass to start, this gradient waits for the end of backward."""
         self._held.append(number)
@@ -105,10 +110,10 @@ class Readiness:
         """In place of `start`, for a pass in which no batch is to complete."""
         self._clock, self._waiting, self._counting = None, [_NEVER] * len(self._parts), True
 
-    def arrive_early(self, number: int, stream: CommStream) -> None:
+    def arrive_early(self, number: int) -> None:
         """A fast path has put a part in its slot. Autograd will still call the hook, with what is left."""
         self._early.add(number)
-        next(self.reduce_hooks([number], stream))(None)
+        self._arrive(number, None)
 
     def irregular(self) -> list[int]:
         """The gradients that have not come just as often as expected, or that were not expected."""
@@ -124,10 +129,13 @@ class Readiness:
     def stop(self, learn: bool) -> None:
         """With `learn`, expect of each gradient in the next pass what it did in this one."""
         self._counting, self._on_batch = False, _ignore
+        self._hooks.wake()
+        self._uncounted.clear()
         if not learn:
+            self._steady = False
             return
-        unused = []
-        for number in self.irregular():
+        unused, irregular = [], self.irregular()
+        for number in irregular:
             if self._batch_of[number] < 0:
                 continue
             parts = self._expected[number] - self._waiting[number] - (number in self._early)
@@ -138,6 +146,36 @@ class Readiness:
                 self._unpredictable.add(number)
         changed = self._unused is not None and unused != self._unused
         self._varied, self._unused = _VARIED_MEMORY if changed else max(0, self._varied - 1), unused
+        loud = {*self._closers, *irregular}
+        if sum(self._parts) > len(self._parts):
+            loud.update(number for number, parts in enumerate(self._parts) if parts > 1)
+        if loud == self._loud and not self._steady:
+            self._hooks.keep_loud(loud)
+        self._steady, self._loud = loud == self._loud, loud
+
+    @hidden_from_dynamo
+    def _arrive(self, latest: int, parameter: object) -> None:
+        """A loud hook. It runs with cold caches, so it calls no Python function until a batch is complete."""
+        if not self._counting and not self._owner.begin():
+            return
+        stream = self._streams[latest]
+        if stream.current_handle and stream.current_handle(stream.device) != stream.noted:
+            stream.note_producer()
+        if self._clock:
+            self.arrivals[latest] = self._clock()
+        numbers: tuple[int, ...] = (latest,)
+        if self._uncounted:
+            numbers = (*self._uncounted, latest)
+            self._uncounted.clear()
+        for number in numbers:
+            parts = self._waiting[number] = self._waiting[number] - 1
+            if not parts:
+                batch = self._batch_of[number]
+                left = self._in_batch[batch] = self._in_batch[batch] - 1
+                if not left:
+                    self._closers.append(number)
+                    self._in_bucket[self._batches[batch].bucket] -= 1
+                    self._on_batch(self._batches[batch], number)
 
     def _write_off(self, suspects: Sequence[int]) -> None:
         """Stop buckets from waiting for gradients that this backward will not produce.

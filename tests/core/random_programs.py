@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import gradhooks
 from gradhooks.reducer.fast_paths.early_product.tap import ProductTap
 from gradhooks.reducer.fast_paths.embedding import Table
+from gradhooks.reducer.quiet_hooks import QuietHooks
 from tests.core.oracle import WIDE, allowing_tcp, assert_gradients, inner, no_sync, seeded
 from tests.core.test_embedding_split import SLOW_LINK, measuring, split_from_the_start
 from tests.ranks import Ranks, gpu_env
@@ -179,7 +180,8 @@ def change(net, rng, device):
 def step(model, seed, number, rank, device, changed):
     """Ranks agree only on the number of synchronised backwards, and with buffers, of forwards."""
     net, common = inner(model), random.Random(hash((seed, number)))
-    rng = random.Random(hash((seed, number if seed % 3 else 0, rank)))
+    # A third of the programs repeat their step, and a third of those change it now and then.
+    rng = random.Random(hash((seed, number if seed % 3 else 0 if seed % 9 else number // 6, rank)))
     counts, odd = common if net.has_buffer else rng, random.Random(seed).choice([0.05, 0.4])
     backwards, table = common.choice([1, 1, 2]), net.table.weight
 
@@ -269,6 +271,7 @@ def job(rank, world, device, seed):
 def jobs(rank, world, device, seeds):
     """How often each fast path acted."""
     paths = [(Table, "took_dense_part"), (Table, "rows_to_send"), (ProductTap, "_multiply")]
+    paths += [(QuietHooks, "hush")]
     counts = dict.fromkeys((name for _, name in paths), 0)
 
     def counted(name, method):

@@ -134,11 +134,7 @@ class Table:
 
     def took_dense_part(self) -> None:
         self.dense_at, self._took_dense = self._clock and self._clock(), True
-        self._count_part()
-
-    def _count_part(self) -> None:
-        assert self._packer is not None
-        self._readiness.arrive_early(self.number, self._packer.stream(self.parameter.device))
+        self._readiness.arrive_early(self.number)
 
     @hidden_from_dynamo
     def _on_lookup(self, accumulator: Node, grads: Grads) -> Grads | None:
@@ -167,7 +163,7 @@ class Table:
         if self._packer is None or self._bucket is None or not self.has_room():
             self.dense_at = self._clock and self._clock()
             if self.split == "tied":  # too late for its bucket, which will wait for it next time
-                self._count_part()
+                self._readiness.arrive_early(self.number)
             return None
         self._packer.add_gradient(self.number, self._bucket.kind)  # whatever earlier passes left in .grad
         self._packer.add_part(self.number, self._bucket.kind, grad)
