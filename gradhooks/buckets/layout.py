@@ -17,7 +17,7 @@ _ALIGNMENT_BYTES = 64  # vectorised kernels need 16, and a cache line has 64
 # On CPU, gradients are copied while they are still in cache, and freed for backward to reuse. A large one
 # goes as it arrives. Small ones wait for each other, since a call costs more than their copy.
 _LARGE_BYTES = 64 << 10
-_BATCH_BYTES, _BATCH_SLOTS = 256 << 10, 64
+_BATCH_BYTES, _BATCH_SLOTS = 1 << 20, 256
 # On a device each copy costs the host a call, and gradients that wait for theirs are held twice.
 _DEVICE_BATCH_BYTES = 128 << 20
 
