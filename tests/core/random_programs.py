@@ -179,11 +179,13 @@ def change(net, rng, device):
 
 def step(model, seed, number, rank, device, changed):
     """Ranks agree only on the number of synchronised backwards, and with buffers, of forwards."""
-    net, common = inner(model), random.Random(hash((seed, number)))
-    # A third of the programs repeat their step, and a third of those change it now and then.
-    rng = random.Random(hash((seed, number if seed % 3 else 0 if seed % 9 else number // 6, rank)))
+    # A quarter of the programs keep to a routine for six steps at a time. Some others repeat one step.
+    routine = seed % 4 == 2
+    turn = number // 6 if routine else number
+    net, common = inner(model), random.Random(hash((seed, turn)))
+    rng = random.Random(hash((seed, turn if routine or seed % 3 else 0, rank)))
     counts, odd = common if net.has_buffer else rng, random.Random(seed).choice([0.05, 0.4])
-    backwards, table = common.choice([1, 1, 2]), net.table.weight
+    backwards, table = 1 if routine else common.choice([1, 1, 2]), net.table.weight
 
     def value():
         generator, rows = seeded(rng.getrandbits(30), number), rng.choice([0, 1, 2, 3, 4, 4])
@@ -249,6 +251,8 @@ def job(rank, world, device, seed):
         else:
             config["strategy"] = {"bucket_size": "8 KiB"} if kind < 0.75 else rng.choice(STRATEGIES)
         stack.enter_context(measuring(SLOW_LINK))
+        if seed % 4 == 2:  # so that hooks fall quiet again within each routine
+            stack.enter_context(mock.patch("gradhooks.reducer.readiness._VARIED_MEMORY", 1))
         model = gradhooks.DataParallel(net, config=stack.enter_context(allowing_tcp(config)))
         for number in range(STEPS):
             if changed := rng.random() < changes:

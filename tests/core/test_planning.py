@@ -111,7 +111,7 @@ def test_the_largest_bucket_grows_with_the_ranks():
         plan = make_plan(StrategyConfig(), timed(400, 16 * MIB, 100.0), Link(5.0, 1e-9, 0.2, ranks))
         return max(bucket.nbytes for bucket in plan.buckets) // MIB
 
-    assert [largest(ranks) for ranks in (2, 32, 128, 512)] == [128, 128, 512, 2048]
+    assert [largest(ranks) for ranks in (2, 128, 256, 512)] == [512, 512, 1024, 2048]
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from tests.core.random_programs import jobs
 
 def test_random_programs_give_the_mean_and_reach_every_fast_path(run_on, device):
     for counts in run_on(2, jobs, range(16 if device == "cpu" else 6), timeout=300):
-        assert counts["took_dense_part"] and counts["rows_to_send"]
-        assert (counts["_multiply"] and counts["hush"]) or device == "cuda"
+        assert counts["took_dense_part"] and counts["rows_to_send"] and counts["hush"]
+        assert counts["_multiply"] or device == "cuda"
 
 
 def test_programs_that_once_went_wrong(run):

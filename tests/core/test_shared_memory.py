@@ -168,7 +168,7 @@ def test_the_arenas_stay_out_of_core_dumps(run):
 
 def _without(rank, world, lack):
     if lack == "memfd_create":
-        del os.memfd_create
+        vars(os).pop(lack, None)  # conda's Python never has it
     elif rank == 1:  # as under `ulimit -v`
         resource.setrlimit(resource.RLIMIT_AS, (64 << 30, 64 << 30))
     return _train(rank, world)

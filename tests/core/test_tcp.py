@@ -25,6 +25,7 @@ from tests.core.test_shared_memory import _train
 from tests.ranks import Ranks
 
 APART = {"GRADHOOKS_HOST_ID": "host-{rank}"}
+NO_MEMFD = not hasattr(os, "memfd_create")  # as in conda's Python
 
 
 def connect(world, before_answering=lambda addresses: None):
@@ -38,7 +39,7 @@ def connect(world, before_answering=lambda addresses: None):
                 handshake.call(peer, addresses[peer], 5)
         assert all(handshake.answer(5) for handshake in handshakes)
         meshes = [Mesh(handshake.take_connections(), threading.Event()) for handshake in handshakes]
-        return [Tcp(rank, mesh, Arena(shared=False)) for rank, mesh in enumerate(meshes)]
+        return [Tcp(rank, mesh, Arena(shared=NO_MEMFD)) for rank, mesh in enumerate(meshes)]
 
 
 def on_each(transports, action):
