@@ -25,8 +25,8 @@ from gradhooks.strategies.base import ParameterInfo
 from gradhooks.strategies.cost import Link, finish_time
 
 ERROR = (
-    "In trials on 2 CPU ranks, predicted steps were within 20% of measured ones for another link, another "
-    "strategy or int8. Other codecs, other numbers of ranks, and GPUs are unchecked."
+    "In trials on 2 CPU ranks, predicted steps were within 15% of measured ones for another link, another "
+    "strategy, fp16 or int8. Other codecs, other numbers of ranks, and GPUs are unchecked."
 )
 _MODELLED = ("overlap", "strategy.", "codec.")
 

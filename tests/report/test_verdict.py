@@ -19,7 +19,7 @@ def test_the_verdict_comes_first_and_names_the_tied_embedding(tmp_path, command)
     assert code == 0 and lines[0].startswith("Exposed communication is 22% of a step")
     assert "the tied embedding embed.weight" in lines[1]
     assert "--set strategy.name=auto" in lines[2]
-    assert "predictions" in out and "were within 20% of measured" in out
+    assert "predictions" in out and "were within 15% of measured" in out
     assert (tmp_path / "report.html").exists() and (tmp_path / "trace.json").exists()
 
 
