@@ -33,6 +33,7 @@ def with_ddp(rank, world):
 
 
 @needs("accelerate", "transformers")
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_an_unchanged_trainer_script_reaches_ddps_loss_and_gets_a_report(tmp_path):
     try:

@@ -31,6 +31,7 @@ def with_ddp(rank, world):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 @needs("pandas", "pyarrow")
 def test_ray_train_ends_with_ddps_weights_and_keeps_its_telemetry(tmp_path, run):

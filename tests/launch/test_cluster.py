@@ -15,6 +15,7 @@ from tests.launch.test_run import described
 from tests.launch.test_training import assert_undisturbed, attempts_recorded
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.ray,
     pytest.mark.xdist_group("cluster"),  # one worker starts the cluster, and runs these in order
     pytest.mark.skipif(not can_isolate(), reason="needs the right to make namespaces"),

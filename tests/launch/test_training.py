@@ -25,7 +25,7 @@ def assert_undisturbed(folder):
         torch.testing.assert_close(torch.load(folder / f"final-{rank}.pt"), resumable.undisturbed(2))
 
 
-@pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.parametrize("world", [2, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_every_strategy_gives_the_weights_of_ddp(launcher, world, start, work):
     if launcher == "ray":
@@ -43,6 +43,7 @@ def test_every_strategy_gives_the_weights_of_ddp(launcher, world, start, work):
             assert len(steps) == parity.STEPS * len(parity.STRATEGIES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "fault", "notice"),
     [

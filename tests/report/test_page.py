@@ -80,6 +80,7 @@ def test_every_part_is_drawn_and_names_stay_text(tmp_path, visit, capsys):
     assert page.title() != "ran" and page.locator("img, a").count() == 0
 
 
+@pytest.mark.slow
 def test_512_ranks_fit_on_the_page_and_the_late_one_is_shown(tmp_path, visit):
     page = visit(Job(ranks=512, steps=15, gbit=25, latency_ms=0.002, delay=late(317, 1)).write(tmp_path))
     lanes = page.locator("#timeline .ytick").all_text_contents()
