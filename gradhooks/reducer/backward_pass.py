@@ -110,6 +110,10 @@ class BackwardPass:
             ranks = self._comm.members.name(*report.failed)
             raise BackwardError(f"backward raised on {ranks}: {report.failure[1]}")
 
+    def release(self) -> None:
+        """A device's autograd thread may keep this object for a while after backward has returned."""
+        self._wrappers, self._modules = {}, {}
+
     def _start(self, replica: Replica) -> None:
         self._modules[replica] = None
         if replica.stale:

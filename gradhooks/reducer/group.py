@@ -213,6 +213,7 @@ class GroupReducer:
                 current.finish(join is not None and join.divide_by_active, sets_gradients)
             finally:
                 self._pass = None
+                current.release()
                 if (report := current.report) is not None:
                     self._steps += not report.failed and not current.captured
                     for number in report.deleted_on_all:

@@ -4,12 +4,14 @@ import json
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import gradhooks
 from gradhooks.comm.communicator import Communicator
 from tests.ranks import Ranks, gpu_env
 
@@ -103,3 +105,18 @@ def test_a_communicator_aborts_a_transfer_and_starts_afresh_on_fewer_ranks(devic
         first, _, second = ranks.outcomes(_start_afresh, device, ignore=[1])
     assert (first.value or first.traceback) == (0, 2, [12] * 4, [0, 2])
     assert (second.value or second.traceback) == (1, 2, [12] * 4, [0, 2])
+
+
+def _delete_at_once(rank, world, device):
+    outlived = 0
+    for _ in range(40):
+        model = gradhooks.DataParallel(torch.nn.Linear(2, 2, device=device))
+        model(torch.ones(2, device=device)).sum().backward()
+        state = weakref.ref(model._gradhooks)
+        del model
+        outlived += state() is not None
+    return outlived
+
+
+def test_a_wrapper_goes_when_it_is_deleted_though_autograds_thread_may_lag(run_on):
+    assert run_on(2, _delete_at_once) == [0, 0]
