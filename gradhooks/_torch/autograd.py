@@ -21,12 +21,18 @@ def _zero_each(tensors: Tensors) -> None:
         tensor.zero_()
 
 
+def _multiply_each(tensors: Tensors, factor: torch.Tensor) -> None:
+    for tensor in tensors:
+        tensor.mul_(factor)
+
+
 def _concatenate(tensors: Tensors) -> torch.Tensor:
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
 def _split_like(flat: torch.Tensor, tensors: Tensors) -> list[torch.Tensor]:
-    parts = flat.split([tensor.numel() for tensor in tensors])
+    sizes = [tensor.numel() for tensor in tensors]
+    parts = flat[: sum(sizes)].split(sizes)
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
@@ -35,6 +41,9 @@ foreach_copy: Callable[[Tensors, Tensors], object] = find("torch:foreach.copy_")
 )
 foreach_zero: Callable[[Tensors], object] = find("torch:foreach.zero_") or private(
     "torch:_foreach_zero_", _zero_each
+)
+foreach_mul: Callable[[Tensors, torch.Tensor], object] = find("torch:foreach.mul_") or private(
+    "torch:_foreach_mul_", _multiply_each
 )
 unflatten: Callable[[torch.Tensor, list[torch.Tensor]], list[torch.Tensor]] = private(
     "torch._utils:_unflatten_dense_tensors", _split_like
@@ -90,6 +99,9 @@ def accumulator(parameter: torch.Tensor) -> Node:
     """The node that adds to this leaf's `.grad`. Finding it takes an op, which op hooks must not see."""
     with torch._C.DisableTorchFunction():
         return get_gradient_edge(parameter).node
+
+
+without_subclasses = private("torch._C:DisableTorchFunctionSubclass")
 
 
 @needs("torch._C:_functions.AccumulateGrad")

@@ -32,6 +32,10 @@ class GradientBuffer:
             self._regions[key] = self._private[span.kind][span.start : span.stop]
         return self._regions[key]
 
+    def flat(self) -> list[torch.Tensor]:
+        """All slots, in one tensor for each dtype and device."""
+        return list(self._private.values())
+
     def memory(self) -> list[torch.UntypedStorage]:
         """Holding these keeps the present addresses valid."""
         return [private.untyped_storage() for private in self._private.values()]

@@ -66,4 +66,6 @@ def _without_effect(layers: Layers, config: Config) -> list[str]:
                 messages.append(str(layers.error(key, "this has no effect while strategy.plan pins a plan.")))
         elif name in plugins.BUILT_IN[kind] and name not in mark.used_by:
             messages.append(str(layers.error(key, f'this has no effect while {kind}.name is "{name}".')))
+    if config.optimizer.overlap and not config.optimizer.shard:
+        messages.append(str(layers.error("optimizer.overlap", "this has no effect without optimizer.shard.")))
     return messages

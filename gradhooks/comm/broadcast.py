@@ -5,6 +5,7 @@ from itertools import islice
 
 import torch
 
+from gradhooks._torch import dtensor
 from gradhooks._torch.autograd import flatten, foreach_copy, unflatten
 from gradhooks.comm.communicator import Communicator
 
@@ -67,7 +68,7 @@ def broadcast(comm: Communicator, tensors: Iterable[torch.Tensor], root: int = 0
         numel = sum(map(torch.Tensor.numel, chunk))
         return start_broadcast(comm, torch.empty(numel, dtype=chunk[0].dtype, device=chunk[0].device), root)
 
-    waiting = chunks(tensors if comm.world > 1 else ())
+    waiting = chunks(map(dtensor.local, tensors) if comm.world > 1 else ())
     while under_way := [(start(chunk), chunk) for chunk in islice(waiting, 2)]:
         comm.wait_all()
         while under_way and comm.rank != root:

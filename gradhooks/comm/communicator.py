@@ -22,6 +22,7 @@ from gradhooks.comm.control import ControlPlane
 from gradhooks.comm.cpu.channels import CpuChannels
 from gradhooks.comm.cuda_stream import CudaStream
 from gradhooks.comm.exchange import Traffic
+from gradhooks.comm.state_server import StateServer
 from gradhooks.comm.stream import Channel, CommStream
 from gradhooks.comm.transport import Transport
 from gradhooks.comm.waits import Fault, Waits
@@ -51,6 +52,7 @@ class Communicator:
         self._transports: list[Transport] = []
         self._cpu: CpuChannels | None = None
         self._cuda: dict[torch.device, Channel] = {}
+        self.state_server: StateServer | None = None  # which outlives `close`
 
     @property
     def store(self) -> dist.Store:
@@ -94,6 +96,8 @@ class Communicator:
     def close(self) -> None:
         """End the threads and connections, once the devices have finished what was submitted."""
         self.waits.stopped.set()
+        if self.state_server is not None:
+            self.state_server.group_closed()
         for stream in self.streams:
             stream.close()
         for transport in self._transports:
@@ -122,6 +126,17 @@ class Communicator:
             self._cpu_channels().for_broadcast(nbytes) if device.type == "cpu" else self._cuda_channel(device)
         )
 
+    def serve_state(self, patience: float) -> None:
+        """Collective. From now on a rank can read what its peers publish, for `patience` seconds at most."""
+        if self.state_server is None:
+            self.state_server = StateServer(self.rank, self.members, self.waits, self._progress)
+            address = self.state_server.listen(on_loopback=len(self.hosts) == 1)
+            self.state_server.meet(self.control.all_gather_object("connecting", address))
+        self.state_server.patience = patience
+
+    def _progress(self) -> list[int]:
+        return [self.traffic.rounds, self.issued()]
+
     def is_capturing(self) -> bool:
         """Whether the caller's work is being recorded into a CUDA graph."""
         return bool(self._cuda) and torch.cuda.is_current_stream_capturing()
@@ -135,9 +150,9 @@ class Communicator:
             self.fail(error)
             raise
 
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException, doing: str = "reducing gradients") -> None:
         """End the job for a local error that leaves this rank's transfers out of step with its peers'."""
-        message = f"rank {self.global_rank} failed while reducing gradients: {type(error).__name__}: {error}"
+        message = f"rank {self.global_rank} failed while {doing}: {type(error).__name__}: {error}"
         self.waits.fail(Fault(GradhooksError, message, [self.global_rank]))
 
     def set_timeout(self, seconds: float) -> None:

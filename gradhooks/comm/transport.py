@@ -1,11 +1,16 @@
 """The collectives that a codec or the reducer may call."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 
+from gradhooks._torch.autograd import flatten, foreach_copy, unflatten
+
 POLL_SECONDS = 0.1
 """How long a thread waits for a peer before it looks whether the job has failed."""
+_MOST_PADDING = 1.5
+_MOST_STAGED_BYTES = 256 << 20
 
 
 class ConnectionLost(Exception):
@@ -46,6 +51,32 @@ class Transport(ABC):
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """A flat tensor in the memory that this transport reduces fastest."""
         return torch.empty(numel, dtype=dtype, device=device)
+
+    def all_gather_uneven(self, parts: Sequence[list[torch.Tensor]]) -> None:
+        """Overwrite the tensors in `parts[r]` with rank r's. They have one dtype, and any strides."""
+        sizes = [sum(map(torch.Tensor.numel, tensors)) for tensors in parts]
+        like, width = next(filter(None, parts))[0], -(-max(sizes) // 16) * 16
+        if self.world * width > min(_MOST_PADDING * sum(sizes), _MOST_STAGED_BYTES / like.element_size()):
+            for root, tensors in enumerate(parts):
+                self._broadcast_each(tensors, root)
+            return
+        rows = like.new_empty(self.world, width)
+        if mine := parts[self.rank]:
+            foreach_copy(unflatten(rows[self.rank], mine), mine)
+        self.all_gather(rows, rows[self.rank])
+        theirs = [(row, tensors) for row, tensors in zip(rows, parts, strict=True) if tensors is not mine]
+        if targets := [tensor for _, tensors in theirs for tensor in tensors]:
+            foreach_copy(targets, [view for row, tensors in theirs for view in unflatten(row, tensors)])
+
+    def _broadcast_each(self, tensors: list[torch.Tensor], root: int) -> None:
+        if len(tensors) == 1 and tensors[0].is_contiguous():
+            self.broadcast(tensors[0], root)
+        elif tensors and root == self.rank:
+            self.broadcast(flatten(tensors), root)
+        elif tensors:
+            flat = tensors[0].new_empty(sum(map(torch.Tensor.numel, tensors)))
+            self.broadcast(flat, root)
+            foreach_copy(tensors, unflatten(flat, tensors))
 
     @abstractmethod
     def all_reduce(self, tensor: torch.Tensor) -> None:

@@ -121,6 +121,26 @@ class WatchdogConfig:
 
 
 @dataclass(frozen=True)
+class OptimizerConfig:
+    """How the script's own optimizers keep and step this wrapper's parameters."""
+
+    shard: Annotated[bool, Key(values.boolean, known_as="zero")] = False
+    """Each rank keeps and steps only its share of the state."""
+
+    overlap: Annotated[bool, Key(values.boolean)] = False
+    """With `shard`: gather the new weights during the next forward."""
+
+    master_weights: Annotated[bool, Key(values.boolean)] = False
+    """Step 16-bit parameters in float32."""
+
+    trust: Annotated[tuple[str, ...], Key(values.class_names)] = ()
+    """Optimizer classes that update each tensor from its own gradient and state alone."""
+
+    trust_elementwise: Annotated[tuple[str, ...], Key(values.class_names)] = ()
+    """Those that do so for each value, so that a tensor may be split."""
+
+
+@dataclass(frozen=True)
 class Config:
     """The whole configuration of one `DataParallel`."""
 
@@ -138,6 +158,11 @@ class Config:
         default_factory=TelemetryConfig
     )
     watchdog: Annotated[WatchdogConfig, Section()] = field(default_factory=WatchdogConfig)
+
+    reduce_dtype: Annotated[str | None, Key(values.optional(values.reduce_dtype))] = None
+    """float32: 16-bit parameters get float32 gradients. Unset: the gradient's own dtype."""
+
+    optimizer: Annotated[OptimizerConfig, Section()] = field(default_factory=OptimizerConfig)
 
 
 def _declared(table: type, prefix: str = "") -> Iterator[tuple[str, Key | Section]]:

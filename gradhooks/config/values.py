@@ -155,6 +155,25 @@ def choice(*choices: str) -> Callable[[Any], str]:
     return parse
 
 
+def reduce_dtype(value: Any) -> str:
+    name = _text(repr(value) if type(value).__module__ == "torch" else value).removeprefix("torch.")
+    if name not in ("float32", "fp32"):
+        raise ValueError(
+            f'{show(value)} is not "float32", which is the only choice. To send 16 bits, set codec.name.'
+        )
+    return "float32"
+
+
+def class_names(value: Any) -> tuple[str, ...]:
+    """A list, or one text with commas."""
+    names = value.replace(",", " ").split() if isinstance(value, str) else () if value is None else value
+    if isinstance(names, list | tuple) and all(
+        isinstance(name, str) and all(map(str.isidentifier, name.strip().split("."))) for name in names
+    ):
+        return tuple(name.strip() for name in names)
+    raise ValueError(f'{show(value)} is not a list of class names, like ["Lion", "my_package.Shampoo"].')
+
+
 def text(value: Any) -> str:
     """One line, as it is written. The line's end, which a YAML block scalar leaves, is no part of it."""
     if not isinstance(value, str):

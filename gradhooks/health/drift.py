@@ -33,6 +33,7 @@ NOT_READY = -1
 _TOPIC = "checking weights"
 _ON_ITS_OWN = "A rank has changed its weights, or stepped its optimizer, on its own."
 _WAY_OUT = "If they are meant to differ, set watchdog.check_weights_every = 0."
+_SHARDED = "With optimizer.shard each owner steps for all ranks, so step only after a synchronised backward."
 _MOST_COPIED_BYTES = 64 << 20
 
 
@@ -86,6 +87,18 @@ class DriftCheck:
         if weights:
             groups, sums = checksums(weights)
             self._compare(weights, self._suspects(groups, sums.tolist()), step, cause)
+
+    def check_gradients(self, gradients: Weights, step: int) -> None:
+        """Collective, and waits for the device. For a sharded optimizer, whose weights can never differ."""
+        if not gradients:
+            return
+        groups, sums = checksums(gradients)
+        if suspects := self._suspects(groups, sums.tolist()):
+            gap, where, _ = self._largest_gap(gradients, suspects)
+            if gap == _Gap.LARGE:
+                raise DriftError(
+                    f"the replicas' gradients differ at step {step}: that of {where}. {_SHARDED}"
+                )
 
     # The periodic check.
 
@@ -147,6 +160,17 @@ class DriftCheck:
     def _compare(self, weights: Weights, suspects: Suspects, step: int, cause: str) -> None:
         if not suspects:
             return
+        gap, where, odd = self._largest_gap(weights, suspects)
+        if gap == _Gap.LARGE:
+            raise DriftError(f"the replicas' weights differ at step {step}: {where}. {cause} {_WAY_OUT}")
+        if gap == _Gap.ROUNDING and not self._warned:
+            self._warned = True
+            if self._comm.rank == 0:
+                text = f"the replicas' weights differ by rounding at step {step}: {where}."
+                report("warning", f"{text} Training goes on, unless that grows.", odd)
+
+    def _largest_gap(self, weights: Weights, suspects: Suspects) -> tuple[int, str, list[int]]:
+        """Its size, where it is in words, and the global ranks that have it."""
         comm, mine = self._comm, []
         with plain_torch():
             for name, root in suspects.items():
@@ -159,13 +183,7 @@ class DriftCheck:
         where = (
             f"{name!r} on {comm.members.name(*odd)} is not what it is on {comm.members.name(suspects[name])}"
         )
-        if max(gaps) == _Gap.LARGE:
-            raise DriftError(f"the replicas' weights differ at step {step}: {where}. {cause} {_WAY_OUT}")
-        if max(gaps) == _Gap.ROUNDING and not self._warned:
-            self._warned = True
-            if comm.rank == 0:
-                text = f"the replicas' weights differ by rounding at step {step}: {where}."
-                report("warning", f"{text} Training goes on, unless that grows.", comm.members.of(odd))
+        return max(gaps), where, comm.members.of(odd)
 
 
 def _gap(mine: torch.Tensor, theirs: torch.Tensor) -> _Gap:
@@ -203,5 +221,7 @@ def _note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if all(isinstance(rate, int | float) and rate == 0 for rate in rates):  # as `get_state_dict` steps
         return
     ends = (p for group in optimizer.param_groups for p in group["params"][:1] + group["params"][-1:])
-    for owner in {hook.owner for hook in map(find_wrapper_hook, ends) if hook}:
+    with plain_torch():  # or this would count as a read of weights that are still being gathered
+        owners = {hook.owner for hook in map(find_wrapper_hook, ends) if hook}
+    for owner in owners:
         owner.optimizer_stepped(optimizer)

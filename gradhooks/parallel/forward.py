@@ -53,6 +53,8 @@ def before(wrapper: DDPSurface, inputs: Any, kwargs: Any) -> tuple[Any, Any]:
         inputs, kwargs = ddp.inputs_to_device(inputs, kwargs, device)
     if in_backward():  # a checkpoint is recomputing it
         return inputs, kwargs
+    if state.local is not None and not (torch.is_grad_enabled() and state.module.training):
+        state.local.await_weights()  # it may take a way that no training forward has shown to be guarded
     sync_buffers = state.forward_sync_buffers and wrapper.require_forward_param_sync
     if torch.is_grad_enabled():
         refuse_compiled_autograd()

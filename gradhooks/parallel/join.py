@@ -9,6 +9,7 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from gradhooks._torch.ddp import join_settings, plain_torch
 from gradhooks.comm.broadcast import broadcast
+from gradhooks.errors import UnsupportedError
 from gradhooks.reducer.group import GroupReducer
 from gradhooks.reducer.replica import Replica
 
@@ -31,12 +32,15 @@ class StandInHook(JoinHook):
         """If a joined rank is to end the loop, that must happen before the forward's own collectives."""
         if join_settings(self._wrapper)[1]:
             Join.notify_join_context(self._wrapper)
+        else:
+            self._refuse_sharding()
 
     def announce_step(self) -> None:
         if not join_settings(self._wrapper)[1]:
             self._notice = Join.notify_join_context(self._wrapper)
 
     def main_hook(self) -> None:
+        self._refuse_sharding()
         if self._reducer.join is self:  # the first of several wrappers stands in for all
             self._own_gradients = self._own_gradients or [(p, p.grad) for p in self._reducer.parameters()]
             self._reducer.stand_in()
@@ -57,3 +61,11 @@ class StandInHook(JoinHook):
         with plain_torch():
             broadcast(comm, [*replica.inventory.parameters.values(), *replica.synced_buffers()], root)
             replica.buffer_sync.mark(replica.synced_buffers())
+
+    def _refuse_sharding(self) -> None:
+        if self._replica.config.optimizer.shard and self._replica.comm.world > 1:
+            raise UnsupportedError(
+                "with optimizer.shard, a rank that has joined would not step its share. Give all ranks as "
+                "many steps, with model.weighted(loss, 0) in a spare one, or pass "
+                "throw_on_early_termination=True."
+            )

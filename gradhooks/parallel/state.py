@@ -14,7 +14,9 @@ import torch
 import torch.distributed as dist
 
 from gradhooks._torch.ddp import step_in_backward, take_over_optimizers_in_backward
+from gradhooks._torch.dtensor import is_dtensor
 from gradhooks.config import Config, load, to_dict
+from gradhooks.optim import intercept
 from gradhooks.parallel.arguments import choose_group
 from gradhooks.parallel.logging_data import LoggingData
 from gradhooks.reducer.group import GroupReducer
@@ -77,7 +79,9 @@ class WrapperState:
     def restored(cls, module: torch.nn.Module, stored: Mapping[str, Any]) -> "WrapperState":
         settings = {key: stored[key] for key in _SETTINGS}
         config, copy_of = load(stored["config"]), stored["_lineage"]
-        return cls(module, stored["_defaults"], config=config, copy_of=copy_of, **settings)
+        state = cls(module, stored["_defaults"], config=config, copy_of=copy_of, **settings)
+        state.reach_optimizers()
+        return state
 
     def process_group(self) -> dist.ProcessGroup:
         if self.group is None:
@@ -103,6 +107,16 @@ class WrapperState:
         self._stepped_in_backward += take_over_optimizers_in_backward(
             lambda: own_parameters(self.module).values()
         )
+
+    def reach_optimizers(self) -> None:
+        """Only if something here concerns them."""
+        config, has_dtensors = self.config, any(map(is_dtensor, self.module.parameters()))
+        if config.optimizer.shard or config.optimizer.master_weights or config.reduce_dtype or has_dtensors:
+            intercept.install()
+        if config.reduce_dtype:
+            intercept.install_for_wide_gradients()
+        if has_dtensors:
+            intercept.install_for_dtensors()
 
     def stats(self) -> dict[str, float]:
         log = self.replica().log

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from gradhooks.parallel.attributes import Yielding
 from gradhooks.parallel.ddp_surface import DDPSurface
 from gradhooks.parallel.join import StandInHook
 from gradhooks.parallel.state import STORED, ReducedBucket, WrapperState, serial
+from gradhooks.parallel.weighted import weighted
 from gradhooks.plan import Plan
 from gradhooks.reducer.bucket_reducer import CODEC_AND_HOOK
 from gradhooks.reducer.inventory import own_parameters
@@ -97,6 +99,7 @@ class DataParallel(DDPSurface):
 
         state.local_replica().agree(check, between_steps=True)
         state.adopt_optimizers_in_backward()
+        state.reach_optimizers()
 
     # Training.
 
@@ -118,6 +121,14 @@ class DataParallel(DDPSurface):
     @hidden_from_dynamo
     def _post_forward(self, output: Any) -> Any:
         return forward.after(self, output)
+
+    @Yielding
+    def weighted(self) -> Callable[[torch.Tensor, float | torch.Tensor], torch.Tensor]:
+        """After `weighted(loss, count).backward()`, `.grad` is the mean over all items.
+
+        `loss` is the mean over the `count` items of one micro-batch. A count of 0 contributes nothing.
+        """
+        return partial(weighted, self._gradhooks)
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         if self._gradhooks.has_buffer_hook:
@@ -160,10 +171,12 @@ class DataParallel(DDPSurface):
         except GradhooksError:
             state.config = earlier
             raise
+        state.reach_optimizers()
 
     def check_weights(self) -> None:
         """Collective: raise `DriftError` on every rank if their trainable weights differ beyond rounding."""
         replica = self._replica()
+        replica.await_weights()
         replica.drift.check_now(replica.reducer.weights, replica.steps)
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:

@@ -12,13 +12,14 @@ from enum import Enum, auto
 from gradhooks._torch.ddp import plain_torch
 from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.waits import Fault
-from gradhooks.errors import BackwardError, GradhooksError, MismatchError
+from gradhooks.errors import BackwardError, GradhooksError, MismatchError, UnsupportedError
 from gradhooks.reducer.launch_queue import LaunchQueue
 from gradhooks.reducer.module_backward import ModuleBackward
 from gradhooks.reducer.origin import find_stray
 from gradhooks.reducer.replica import Replica, Wrapper
-from gradhooks.reducer.reports import RankReport, merge_reports
+from gradhooks.reducer.reports import RankReport, Weighted, merge_reports
 from gradhooks.reducer.review import Review
+from gradhooks.reducer.weighting import MIXED
 from gradhooks.tracing import trace
 
 
@@ -66,6 +67,8 @@ class BackwardPass:
             return
         self._wrappers[replica] = replica.wrapper
         replica.refresh_for_backward()
+        replica.in_pass = True
+        replica.note_backward()
         if self._role is Role.JOINED:
             for parameter in replica.reducer.parameters:
                 parameter.grad = None
@@ -122,7 +125,9 @@ class BackwardPass:
             return
         in_backward = self.phase is Phase.COMPUTING
         review = Review(replica, self._role is not Role.TRAINING, self.captured)
-        module = self._modules[replica] = ModuleBackward(replica, self._queue, in_backward, review)
+        module = self._modules[replica] = ModuleBackward(
+            replica, self._queue, in_backward, review, self._role is Role.JOINED
+        )
         if not in_backward:
             module.backward_ended()
 
@@ -188,6 +193,7 @@ class BackwardPass:
             self._agree_on_changes(report)
             return False
         for number, module in self._in_order():
+            self._check_weighting(module, report.module(number).weighted)
             if stray := find_stray(report.module(number).origins):
                 everyone = self._comm.control.all_gather_object("a stray backward", module.origins)
                 who = self._comm.members.name(*(r for r, theirs in enumerate(everyone) if stray[0] in theirs))
@@ -197,6 +203,20 @@ class BackwardPass:
                     "inside `with model.no_sync():`."
                 )
         return True
+
+    def _check_weighting(self, module: ModuleBackward, kinds: Sequence[int]) -> None:
+        if Weighted.MIXED in kinds:
+            raise UnsupportedError(MIXED)
+        if len(kinds) > 1:
+            everyone = self._comm.control.all_gather_object("weighted losses", module.weighted)
+            some, others = (
+                self._comm.members.name(*(rank for rank, theirs in enumerate(everyone) if kind in theirs))
+                for kind in (Weighted.YES, Weighted.NO)
+            )
+            raise MismatchError(
+                f"the loss is weighted on {some} and not on {others}, so this step's gradients are lost. "
+                "Call model.weighted on every rank. To skip a batch, give it a count of 0."
+            )
 
     def _agree_on_changes(self, report: RankReport) -> None:
         self._comm.wait_all()

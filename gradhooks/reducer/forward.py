@@ -65,6 +65,7 @@ def after_forward(replica: Replica, output: Any, training: bool) -> Any:
         output = map_tensors(_anchored, output)
         tensors = list(_tensors_in(output))
     roots = {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}
+    replica.await_weights(roots)
     for root in roots:
         root.register_prehook(OwnHook(_output_reached, weakref.ref(replica)))
     if not replica.stale:
@@ -101,10 +102,12 @@ def _watch_weights(replica: Replica, synchronised: bool) -> None:
     if not every or not drift.was_updated(reducer.parameters):
         return
     if drift.wants_to_look():
+        replica.await_weights()
         drift.look(reducer.weights, replica.log.timeline.clock)
     drift.lone_updates += synchronised
     if drift.lone_updates > every:
         drift.lone_updates = 0
+        replica.await_weights()
         check = partial(drift.check_now, reducer.weights, replica.steps, _BYPASSED.format(every))
         replica.comm.control.offer([replica.number, "checking weights"], check)
 

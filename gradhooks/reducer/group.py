@@ -30,6 +30,7 @@ from gradhooks.reducer.capture import check_capturable
 from gradhooks.reducer.faults import EndTheJob
 from gradhooks.reducer.replica import Replica
 from gradhooks.reducer.schedule import Schedule
+from gradhooks.reducer.weighting import forget_failed_backward
 from gradhooks.tracing import trace
 
 
@@ -101,12 +102,19 @@ class GroupReducer:
         self.closed = True
         error = sys.exception() or getattr(sys, "last_value", None)
         error = None if isinstance(error, SystemExit) else error
+        if not error:
+            with suppress(GradhooksError):  # a peer needs this rank's part of the last gather
+                self.await_weights()
         self._watchdog.say_farewell(error)
         self.comm.abort() if error or self.comm.waits.fault else self.comm.close()
         self._watchdog.close()
         for replica in self._replicas.values():
             replica.flush_log()
         telemetry.stop_writer()
+
+    def await_weights(self) -> None:
+        for replica in list(self._replicas.values()):
+            replica.await_weights()
 
     # Uneven inputs.
 
@@ -138,6 +146,7 @@ class GroupReducer:
         """Wait for a failed backward that another thread is still winding up."""
         with self._lock:
             self._forward_thread = threading.get_ident()
+            forget_failed_backward()
 
     def await_failed_backward(self) -> None:
         """A device's autograd thread may begin to wind one up only after the user has got the exception."""
@@ -164,6 +173,7 @@ class GroupReducer:
     def _new_pass(self, role: Role, captured: bool) -> BackwardPass:
         self.comm.waits.raise_fault()
         self.comm.control.before_backward()
+        self.await_weights()
         expected = self._schedule.expect(self._replicas)
         return BackwardPass(self.comm, self._replicas, expected, self._lock, role, captured)
 

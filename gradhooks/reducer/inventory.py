@@ -1,17 +1,24 @@
 """What a module holds, and a cheap test of whether that has changed."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from operator import is_
 from typing import Any
 
 import torch
 
+from gradhooks._torch import dtensor
 from gradhooks._torch.autograd import identity, module_tables
 from gradhooks._torch.ddp import ignored_names, is_ignored
 from gradhooks.buckets.layout import gradient_form
+from gradhooks.buckets.shards import describe_shard
 from gradhooks.errors import UnsupportedError
 from gradhooks.reducer.fast_paths import is_large_table
+
+# torch's `_pre_dp_module_transform` takes a DTensor's plain stand-in off its module at the first forward,
+# though that goes on being trained. So these modules' parameters are remembered.
+_localised: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
 
 
 def plain_name(name: str) -> str:
@@ -22,7 +29,14 @@ def plain_name(name: str) -> str:
 def own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """All but those in DDP's `_ddp_params_and_buffers_to_ignore`."""
     ignored = ignored_names(module)
-    return {plain_name(name): p for name, p in module.named_parameters() if not is_ignored(name, ignored)}
+    named: Iterable[tuple[str, torch.Tensor]] = module.named_parameters()
+    found = {plain_name(name): p for name, p in named if not is_ignored(name, ignored)}
+    if module in _localised:
+        known = _localised[module]
+        found = {n: p for n, p in known.items() if n in found or dtensor.was_localised(p)} | found
+    elif any(map(dtensor.was_localised, found.values())):
+        _localised[module] = found
+    return found
 
 
 class Inventory:
@@ -61,6 +75,10 @@ class Inventory:
         self._addresses = addresses
         return True
 
+    def all_parameters(self) -> Iterable[torch.Tensor]:
+        """With those in the ignore list."""
+        return chain(self.parameters.values(), self.module.parameters() if self._ignored else ())
+
     def trainable(self) -> Iterator[str]:
         """As they are now."""
         return (name for name, parameter in self.parameters.items() if parameter.requires_grad)
@@ -93,6 +111,8 @@ class Inventory:
                 facts.append(f"with {dtype} gradients")
             if not p.is_contiguous():
                 facts.append(f"strides {strides}")
+            if dtensor.is_dtensor(p):
+                facts.append(describe_shard(p))
             if id(p) in self.sparse:
                 facts.append("sparse")
             if known is not None and id(p) not in known:
@@ -127,7 +147,5 @@ def _is_sparse_table(module: torch.nn.Module) -> bool:
 def _check(name: str, parameter: torch.Tensor) -> None:
     if torch.nn.parameter.is_lazy(parameter):
         raise UnsupportedError(f"the parameter {name!r} is uninitialized. Run one forward before wrapping.")
-    if parameter.layout != torch.strided or hasattr(parameter, "device_mesh"):
-        raise UnsupportedError(
-            f"the parameter {name!r} is sparse or sharded, and only dense replicas are reduced"
-        )
+    if parameter.layout != torch.strided:
+        raise UnsupportedError(f"the parameter {name!r} is sparse, and only dense ones are reduced")

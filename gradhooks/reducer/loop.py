@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks._torch.distributed import decorate_collectives
-from gradhooks.reducer.stopwatch import Phase, Stopwatch
+from gradhooks.reducer.stopwatch import Phase, Stopwatch, Waiting
 
 _SHORTEST_COLLECTION = 0.001  # seconds
 # Replaced and never changed, so that any thread may read it.
@@ -36,6 +36,17 @@ def announce(phase: Phase, source: Stopwatch | None = None) -> None:
 def sample() -> None:
     for stopwatch in _stopwatches():
         stopwatch.sample()
+
+
+@hidden_from_dynamo
+def timed_wait(waiting: Waiting, wait: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `wait`, and count its time as communication."""
+    timing = [stopwatch for stopwatch in _stopwatches() if stopwatch.wait_began(waiting)]
+    try:
+        return wait(*args, **kwargs)
+    finally:
+        for stopwatch in timing:
+            stopwatch.wait_ended()
 
 
 def _stopwatches() -> list[Stopwatch]:
@@ -72,12 +83,7 @@ def _timed(collective: Callable[..., Any]) -> Callable[..., Any]:
     def timed(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or kwargs.get("async_op"):
             return collective(*args, **kwargs)
-        timing = [stopwatch for stopwatch in _stopwatches() if stopwatch.collective_began()]
-        try:
-            return collective(*args, **kwargs)
-        finally:
-            for stopwatch in timing:
-                stopwatch.collective_ended()
+        return timed_wait("collective", collective, *args, **kwargs)
 
     return timed
 

@@ -10,11 +10,13 @@ import torch
 from gradhooks.buckets.packing import Packer
 from gradhooks.buckets.placed import PlacedGradients
 from gradhooks.planning.planner import Stage
+from gradhooks.reducer import weighting
 from gradhooks.reducer.buffers import signature
 from gradhooks.reducer.launch_queue import LaunchQueue
 from gradhooks.reducer.origin import origin_of
+from gradhooks.reducer.precision import scale_all
 from gradhooks.reducer.replica import Replica
-from gradhooks.reducer.reports import ModuleReport, from_bits, to_bits
+from gradhooks.reducer.reports import ModuleReport, Weighted, from_bits, to_bits
 from gradhooks.reducer.review import Review
 from gradhooks.reducer.unbucketed import UnbucketedGradients
 
@@ -22,19 +24,23 @@ from gradhooks.reducer.unbucketed import UnbucketedGradients
 class ModuleBackward:
     """For a replica that is not stale."""
 
-    def __init__(self, replica: Replica, queue: LaunchQueue, in_backward: bool, review: Review) -> None:
+    def __init__(
+        self, replica: Replica, queue: LaunchQueue, in_backward: bool, review: Review, joined: bool
+    ) -> None:
         self._replica, self._queue, self.review = replica, queue, review
         reducer = self._reducer = replica.reducer
         self._unused: set[int] = set()  # the slots that no rank had a gradient for
+        self.weighted: list[int] = [] if joined else [_how_weighted(replica)]
+        self._weighting: weighting.Weighting | None = None  # once the ranks know that this step is weighted
         review.backward_began()
         for channel in reducer.channels.values():
             channel.stream.note_producer()  # claiming may write the buffer
         reducer.buffer.claim(reducer.layout)
-        self._placed = PlacedGradients(reducer.parameters, reducer.buffer.views)
+        self._placed = PlacedGradients(reducer.shards, reducer.buffer.views)
         spent = review.optimizer_steps > 0 and self._placed.found_views
         self.origins = [origin_of(replica, spent)] if in_backward else []
         self._packer = Packer(
-            reducer.buffer, reducer.parameters, reducer.bucket_reducer.scales, reducer.channels, review.look
+            reducer.buffer, reducer.shards, reducer.bucket_reducer.scales, reducer.channels, review.look
         )
         for bucket in reducer.queue if queue.sent_as_zeros else ():
             if bucket in queue.sent_as_zeros:
@@ -68,6 +74,7 @@ class ModuleBackward:
             missed=reducer.fast_paths.missed(),
             buffers=[signature(self._buffers)],
             origins=self.origins,
+            weighted=self.weighted,
             **self.review.findings(),
         )
 
@@ -82,13 +89,16 @@ class ModuleBackward:
         self._unbucketed.send(from_bits(report.unbucketed), report.sparse)
         for number, ids, rows in reducer.fast_paths.rows_to_send(report.rows):
             self._unbucketed.send_rows(number, ids, rows)
+        if Weighted.YES in report.weighted:
+            self._weighting = self._replica.weighting()
+            self._weighting.send(active=bool(self.weighted))
         if self._buffers and len(report.buffers) == 1:
             self._replica.buffer_sync.send(self._buffers, root)
 
     def finish_grad_sync(self, factor: float) -> None:
         """With all transfers waited for, put each mean in `.grad`. One that no rank had stays None."""
         reducer, unused = self._reducer, self._unused
-        parameters, views = reducer.parameters, reducer.buffer.views
+        parameters, views = reducer.shards, reducer.buffer.views
         for bucket in reducer.queue if self._queue.sent_as_zeros else ():
             if bucket in self._queue.sent_as_zeros:
                 reducer.buffer.region(bucket).copy_(self._queue.sent_as_zeros[bucket])
@@ -97,12 +107,17 @@ class ModuleBackward:
             parameters[number].grad = views[number]
         for number, grad in whole.items():
             parameters[number].grad = grad
-        for parameter in parameters if factor != 1 else ():
+        by_items = self._weighting.factor() if self._weighting else None
+        if by_items is not None:
+            apart = [grad for number, grad in whole.items() if grad is not views[number]]
+            scale_all([*reducer.buffer.flat(), *apart], by_items)
+        for parameter in parameters if factor != 1 and by_items is None else ():
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
         self._placed.fill(replaced=self._packer.histories)
         for number, local in self._packer.histories.items():
             with torch.enable_grad():
+                local = local if by_items is None else (local * by_items.to(local.device)).to(local.dtype)
                 parameters[number].grad = _MeanWithHistory.apply(local, parameters[number].grad)
 
     def close(self, completed: bool, measured: bool) -> None:
@@ -127,6 +142,19 @@ class ModuleBackward:
         if number not in self._unused and not reducer.fast_paths.stays_home(number):
             return reducer.buffer.views[number]
         return reducer.buffer.views[number].zero_() if dense else None
+
+
+def _how_weighted(replica: Replica) -> Weighted:
+    own = replica.last_weighting
+    if own is None:
+        return Weighted.NO
+    return (
+        Weighted.YES
+        if own in weighting.running
+        else Weighted.MIXED
+        if own.awaits_reduction()
+        else Weighted.NO
+    )
 
 
 class _MeanWithHistory(torch.autograd.Function):

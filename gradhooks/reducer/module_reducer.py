@@ -1,14 +1,18 @@
 """All that reduces one module's gradients, as the ranks last agreed on it. It lasts from pass to pass."""
 
 from collections.abc import Collection
+from functools import partial
 from itertools import compress, count, repeat
 from operator import ne
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
+from gradhooks._torch import dtensor
 from gradhooks._torch.autograd import in_backward, post_accumulate_hooks
 from gradhooks.buckets.buffer import GradientBuffer
 from gradhooks.buckets.layout import Bucket, Form, Layout, gradient_forms
+from gradhooks.buckets.shards import as_shards
 from gradhooks.codecs import Codec
 from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.stream import Channel
@@ -43,7 +47,8 @@ class ModuleReducer:
     ) -> None:
         """Collective. `names` are the parameters to reduce. If this raises, `earlier` is as it was."""
         self.names, self.parameters = names, [inventory.parameters[name] for name in names]
-        self._forms = gradient_forms(self.parameters)
+        self.shards = as_shards(self.parameters)  # whose `.grad` is a plain tensor
+        self._forms = gradient_forms(self.shards)
         self.channels = _connect(comm, config, inventory, self._forms)
         self.overlaps = config.overlap and all(channel.may_overlap for channel in self.channels.values())
         self.bucket_reducer = BucketReducer(comm, self.channels, self.parameters, codec, comm_hook)
@@ -54,6 +59,7 @@ class ModuleReducer:
         self.fast_paths = FastPaths(comm, config, names, self.parameters, tables, self.readiness)
         self._hooks: list[WrapperHook] = []
         self._hook_tables: list[dict[int, object]] = []
+        self._placement_hooks: list[RemovableHandle] = []
         self._replayed: list[torch.UntypedStorage] = earlier._replayed if earlier else []
         same = earlier if earlier is not None and self._has_same_gradients(earlier) else None
         self.planner = Planner(
@@ -73,10 +79,12 @@ class ModuleReducer:
         """Collective. Hook the parameters and allocate the buffer, once the earlier reducer has let go."""
         for hook, name, parameter in zip(self.readiness.hooks, self.names, self.parameters, strict=True):
             self._hooks.append(WrapperHook(hook, name, parameter, owner))
+            if dtensor.is_dtensor(parameter) and parameter.requires_grad:
+                self._placement_hooks.append(parameter.register_hook(partial(dtensor.placed_like, parameter)))
         self._hook_tables = list(map(post_accumulate_hooks, self.parameters))
         self.adopt(self.planner.plan, reorder=False)
         self.buffer, self._kept = (
-            self._kept or GradientBuffer(self.layout, self.parameters, self.channels),
+            self._kept or GradientBuffer(self.layout, self.shards, self.channels),
             None,
         )
 
@@ -113,7 +121,9 @@ class ModuleReducer:
         """Remove the hooks, and let go of the parameters and the memory. The buckets' sizes stay."""
         for hook in self._hooks:
             hook.handle.remove()
-        self._hooks, self._hook_tables, self.parameters, self._replayed = [], [], [], []
+        while self._placement_hooks:
+            self._placement_hooks.pop().remove()
+        self._hooks, self._hook_tables, self.parameters, self.shards, self._replayed = [], [], [], [], []
         self.bucket_reducer.release()
         if hasattr(self, "readiness"):
             self.readiness.release()
@@ -122,7 +132,7 @@ class ModuleReducer:
 
     @property
     def weights(self) -> dict[str, torch.Tensor]:
-        return dict(zip(self.names, self.parameters, strict=True))
+        return dict(zip(self.names, map(dtensor.local, self.parameters), strict=True))
 
     def _layout_for(self, plan: Plan) -> Layout:
         order = [name for bucket in plan.buckets for name in bucket.names]

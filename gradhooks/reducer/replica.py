@@ -1,13 +1,14 @@
 """One wrapped module on this rank, and the ranks' agreement about what it holds."""
 
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
+from torch.autograd.graph import Node
 
 from gradhooks import codecs
 from gradhooks._torch.capture import never_compiled
@@ -16,7 +17,7 @@ from gradhooks.comm.broadcast import broadcast
 from gradhooks.comm.communicator import Communicator
 from gradhooks.config import Config, to_dict
 from gradhooks.config.schema import WatchdogConfig
-from gradhooks.errors import UnsupportedError
+from gradhooks.errors import GradhooksError, UnsupportedError
 from gradhooks.health.drift import DriftCheck
 from gradhooks.health.nonfinite import NonFiniteCheck
 from gradhooks.hooks.comm_hooks import CommHook
@@ -26,7 +27,9 @@ from gradhooks.reducer.bucket_reducer import CODEC_AND_HOOK
 from gradhooks.reducer.buffers import BufferSync
 from gradhooks.reducer.inventory import Inventory, describe_tensor, plain_name
 from gradhooks.reducer.module_reducer import ModuleReducer
+from gradhooks.reducer.precision import set_gradient_dtypes
 from gradhooks.reducer.run_log import RunLog
+from gradhooks.reducer.weighting import MIXED, Count, Weighting, running
 from gradhooks.telemetry.records import StepRecord
 
 _FROZEN_STEPS = 10
@@ -62,6 +65,8 @@ class Group(Protocol):
 
     def note_failure(self, message: str) -> None: ...
 
+    def await_weights(self) -> None: ...
+
 
 class Replica:
     def __init__(self, wrapper: Wrapper, group: Group, lineage: tuple[int, int]) -> None:
@@ -71,6 +76,7 @@ class Replica:
         self.number: int | None = None  # the same on all ranks, from the first agreement on
         self.reducer: ModuleReducer
         self.log: RunLog
+        self.config: Config  # as last agreed
         self.steps = 0
         self.stale = True  # the module has changed, and its buckets wait for the ranks to agree on new ones
         self.deleted = self.is_trained = False
@@ -80,6 +86,11 @@ class Replica:
         self.nonfinite = NonFiniteCheck(self.comm)
         # The latest forward was outside no_sync, so the next backward is synchronised even inside.
         self.sync_pending = False
+        self.has_local_gradients = False  # a local backward has run since the last synchronised one
+        self.in_pass = False
+        self.last_weighting: Weighting | None = None
+        self._has_unweighted_gradients = False  # as far as an optimizer's steps show
+        self._gathers: list[Callable[[Collection[Node]], None]] = []  # each finishes a sharded optimizer's
         self._fresh = False  # the module has been examined since the last pass
         self._must_agree = True
         self._frozen_for = 0
@@ -122,9 +133,38 @@ class Replica:
             or self._group.closed
             or not (wrapper.require_backward_grad_sync or self.sync_pending)
         ):
+            self.has_local_gradients = True
+            self.note_backward()
             return False
         self._enter()
         return True
+
+    def note_backward(self) -> None:
+        """The running backward adds to these gradients."""
+        if running:
+            running[0].reach(self)
+        else:
+            self._has_unweighted_gradients = True
+
+    def begin_weighted(self, count: Count) -> None:
+        own, unweighted = self.weighting(), self._has_unweighted_gradients
+        self._has_unweighted_gradients = False
+        if unweighted:
+            own.restart()
+            if own.holds_any_gradient(self.reducer.parameters):
+                raise UnsupportedError(MIXED)
+        own.begin(self.reducer.parameters, self.begin, count)
+
+    def weighting(self) -> Weighting:
+        device, channel = next(iter(self.reducer.channels.items()))
+        if self.last_weighting is None or self.last_weighting.device != device:
+            self.last_weighting = Weighting(channel, device)
+        return self.last_weighting
+
+    def all_parameters(self) -> Iterable[torch.Tensor]:
+        """With those that the wrapper ignores."""
+        inventory = self.inventory
+        return () if inventory is None else inventory.all_parameters()
 
     @never_compiled
     def _enter(self) -> None:
@@ -136,12 +176,24 @@ class Replica:
 
     def optimizer_stepped(self, optimizer: object) -> None:
         self.drift.optimizer_stepped(optimizer)
+        self._has_unweighted_gradients = False
+        if self.last_weighting is not None:
+            self.last_weighting.restart()
 
     def release(self, parameter: torch.Tensor) -> None:
         self._released[id(parameter)] = parameter
         self.require_agreement()
 
     # From step to step.
+
+    def await_weights_with(self, finish: Callable[[Collection[Node]], None]) -> None:
+        if finish not in self._gathers:
+            self._gathers.append(finish)
+
+    def await_weights(self, roots: Collection[Node] = ()) -> None:
+        """After a forward with these `roots`, or before our own code reads weights, which no guard sees."""
+        while self._gathers:
+            self._gathers.pop()(roots)
 
     def reclaim(self) -> None:
         """At a training forward: take parameters back from a wrapper that is gone, or was never trained."""
@@ -153,7 +205,7 @@ class Replica:
 
     def end_pass(self, counts: bool) -> None:
         self.steps += counts
-        self.sync_pending = self._fresh = False
+        self.sync_pending = self.has_local_gradients = self.in_pass = self._fresh = False
 
     def refresh(self) -> None:
         """Local and cheap: notice what the user has frozen, unfrozen, cast or replaced."""
@@ -206,11 +258,16 @@ class Replica:
     def detach(self) -> None:
         """The wrapper is gone. Only the buckets' sizes stay, until the ranks have all noticed."""
         if self.number is not None and not self.deleted:
+            with suppress(GradhooksError):
+                self.await_weights()
             self.flush_log()
             self.reducer.release()
+            assert self._agreed is not None
+            unwrapped = (p for p in self._agreed.parameters.values() if not find_wrapper_hook(p))
+            set_gradient_dtypes(unwrapped, widen=False)
             del self.log
         self.deleted, self._unplanned, self._released = True, [], {}
-        self.inventory = self._agreed = None
+        self.inventory = self._agreed = self.last_weighting = None
         self.buffer_sync.mark([])
 
     # Agreement.
@@ -227,10 +284,16 @@ class Replica:
         self.require_agreement()
         wrapper = self._wrapper()
         assert wrapper is not None
+        self._group.await_weights()
         with plain_torch():
             agree(self.comm.control, partial(self._describe, wrapper, check))
             assert self.inventory is not None
             self._group.configure(wrapper.config.watchdog)
+            if wrapper.config.optimizer.shard and self.comm.world > 1:
+                self.comm.serve_state(wrapper.config.watchdog.abort_after)
+            if self.comm.state_server is not None:
+                self.comm.state_server.drop_outdated()
+            set_gradient_dtypes(self.inventory.parameters.values(), wrapper.config.reduce_dtype is not None)
             settled = between_steps or wrapper.config.strategy.plan is not None
             also = () if settled else self._unreduced(self.inventory)
             self._rebuild(wrapper, self.inventory, self._wanted(self.inventory, also))
@@ -287,7 +350,7 @@ class Replica:
         if earlier is not None:
             earlier.release()
         reducer.attach(self)
-        self.reducer, self._agreed = reducer, inventory
+        self.reducer, self._agreed, self.config = reducer, inventory, config
         if self.number is None:
             self.number = self._group.enlist(self)
             self.log = RunLog(self.comm, self.number, self._step_recorded)

@@ -7,6 +7,7 @@ So its size depends neither on the number of ranks nor on how many parameters ar
 
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import IntEnum
 from operator import and_, or_
 from typing import Annotated, Any, NamedTuple
 
@@ -67,6 +68,13 @@ def _field_by_field(kind: type) -> Callable[[Sequence[Any], Sequence[Any]], list
     return lambda one, other: [merge(a, b) for merge, a, b in zip(merges, one, other, strict=True)]
 
 
+class Weighted(IntEnum):
+    NO = 0
+    YES = 1
+    MIXED = 2
+    """This backward is not, but it adds to what weighted ones have left."""
+
+
 class ModuleReport(NamedTuple):
     """Of one wrapper. A list that merges by union holds the different values that the ranks gave."""
 
@@ -87,6 +95,8 @@ class ModuleReport(NamedTuple):
     weights: Annotated[list[int], _union]
     load: Annotated[list[float] | None, merge_loads]
     origins: Annotated[list[int], _union]
+    weighted: Annotated[list[int], _union]
+    """Each a `Weighted`. A rank that has joined gives none."""
     checked: Annotated[int, min]
     """The step up to which every rank knows whether its gradients were finite."""
     nonfinite: Annotated[Mapping[str, Sequence[Any]], _by_key(merge_findings)]

@@ -125,7 +125,8 @@ class Review:
     def _compare_frozen(self) -> None:
         """A parameter that was frozen after the forward may have called its hook on some ranks only."""
         control = self._replica.comm.control
-        self._frozen = [name for name, weight in self._reducer.weights.items() if not weight.requires_grad]
+        named = zip(self._reducer.names, self._reducer.parameters, strict=True)
+        self._frozen = [name for name, parameter in named if not parameter.requires_grad]
         frozen = control.all_gather_object("comparing frozen parameters", self._frozen)
         if disputed := set().union(*frozen) - set(frozen[0]).intersection(*frozen):
             name = min(disputed)

@@ -12,6 +12,8 @@ from gradhooks.telemetry.places import Place, place_of
 
 Phase = Literal["before_forward", "optimizer", "forward", "forward_wait", "backward", "exposed"]
 """`before_forward` is the time between any backward and the next forward, outside the optimizer."""
+Waiting = Literal["collective", "gather"]
+"""In a collective of the user's, or for a sharded optimizer's new weights."""
 
 _MOST_LAPS = 4000  # forwards may go on for ever with no backward
 _MOST_DEVICE_LAPS = 64  # after these, optimizers and collectives are not worth a device's events
@@ -19,9 +21,9 @@ _MOST_DEVICE_LAPS = 64  # after these, optimizers and collectives are not worth 
 
 @dataclass
 class Laps:
-    """Of one step. A lap is its phase, whether it is spent in a collective of the user's, and its start."""
+    """Of one step. A lap is its phase, what it waits for if anything, and its start."""
 
-    begun: list[tuple[Phase, bool, Stamp]] = field(default_factory=list)
+    begun: list[tuple[Phase, Waiting | None, Stamp]] = field(default_factory=list)
     places: dict[Phase, Counter[Place]] = field(default_factory=dict)  # where the host was seen
     gc_seconds: float = 0.0
 
@@ -33,12 +35,12 @@ class Stopwatch:
         self._clock, self._most = clock, _MOST_DEVICE_LAPS if clock.runs_behind_host else _MOST_LAPS
         self._phase: Phase = "before_forward"
         self._optimizer: int | None = None  # the outermost that is stepping
-        self._in_collective = False
+        self._waiting: Waiting | None = None
 
     # The wrapper's own progress.
 
     def enter(self, phase: Phase) -> Stamp:
-        self._phase, self._in_collective = phase, False
+        self._phase, self._waiting = phase, None
         if phase == "forward":
             self.thread = threading.get_ident()
         return self._lap()
@@ -58,7 +60,7 @@ class Stopwatch:
         """Some wrapper has entered this phase. Here its work is forward, and its wait a collective."""
         if self._phase not in ("backward", "exposed"):
             self._phase = "before_forward" if phase == "before_forward" else "forward"
-            self._in_collective = phase in ("forward_wait", "exposed")
+            self._waiting = "collective" if phase in ("forward_wait", "exposed") else None
             self._note_change(_MOST_LAPS)
 
     def optimizer_began(self, optimizer: object) -> None:
@@ -71,16 +73,16 @@ class Stopwatch:
             self._optimizer = None
             self._note_change(_MOST_LAPS)
 
-    def collective_began(self) -> bool:
+    def wait_began(self, waiting: Waiting) -> bool:
         """False if it is not to be timed."""
-        if self._in_collective or self._phase == "exposed" or self.thread != threading.get_ident():
+        if self._waiting or self._phase == "exposed" or self.thread != threading.get_ident():
             return False
-        self._in_collective = True
+        self._waiting = waiting
         self._note_change(self._most)
         return True
 
-    def collective_ended(self) -> None:
-        self._in_collective = False
+    def wait_ended(self) -> None:
+        self._waiting = None
         self._note_change(_MOST_LAPS)
 
     def sample(self) -> None:
@@ -88,17 +90,17 @@ class Stopwatch:
         laps = self.laps
         if not 0 < len(laps.begun) < _MOST_LAPS:
             return
-        phase, in_collective, began = laps.begun[-1]
+        phase, waiting, began = laps.begun[-1]
         with suppress(RuntimeError):  # the watchdog reports a device that has failed
-            if not in_collective and phase not in ("forward_wait", "exposed") and self._clock.passed([began]):
+            if not waiting and phase not in ("forward_wait", "exposed") and self._clock.passed([began]):
                 place = place_of(sys._current_frames().get(self.thread))
                 # Replaced and never changed, since the loop's thread may be reading them.
                 laps.places = laps.places | {phase: laps.places.get(phase, Counter()) + Counter([place])}
 
-    def _current(self) -> tuple[Phase, bool]:
+    def _current(self) -> tuple[Phase, Waiting | None]:
         """An optimizer may run forward and backward, through a closure."""
         stepping = self._optimizer is not None and self._phase == "before_forward"
-        return "optimizer" if stepping else self._phase, self._in_collective
+        return "optimizer" if stepping else self._phase, self._waiting
 
     def _note_change(self, most: int) -> None:
         begun = self.laps.begun
@@ -110,5 +112,5 @@ class Stopwatch:
         if len(begun) < _MOST_LAPS - 1:
             begun.append((*self._current(), stamp))
         elif len(begun) < _MOST_LAPS:
-            begun.append(("forward", False, stamp))
+            begun.append(("forward", None, stamp))
         return stamp

@@ -66,6 +66,12 @@ def _cpu_clocks() -> tuple[float, float, float]:
     return time.perf_counter(), time.thread_time(), time.process_time()
 
 
+def _by_place(waits: Mapping[Phase, float]) -> list[float]:
+    """Before forward, in forward, in backward."""
+    before = waits["before_forward"] + waits["optimizer"]
+    return [round(ms, 3) for ms in (before, waits["forward"], waits["backward"])]
+
+
 class Timeline:
     """Every moment and every wait is on `clock`, so that the parts of a step add up."""
 
@@ -140,9 +146,10 @@ class Timeline:
         forward_start, forward_end, backward_start, backward_end, end = map(times.__getitem__, step.moments())
         # A lap on another stream may seem to start before the one ahead of it.
         edges = accumulate([*(min(times[stamp], end) for stamp in starts), end], max)
-        own, shared = defaultdict[Phase, float](float), defaultdict[Phase, float](float)
-        for (phase, in_collective, _), (began, ended) in zip(step.laps.begun, pairwise(edges), strict=True):
-            (shared if in_collective else own)[phase] += ended - began
+        own, shared, gather = (defaultdict[Phase, float](float) for _ in range(3))
+        by_wait = {None: own, "collective": shared, "gather": gather}
+        for (phase, waiting, _), (began, ended) in zip(step.laps.begun, pairwise(edges), strict=True):
+            by_wait[waiting][phase] += ended - began
         record: StepRecord = {
             "kind": "step",
             "model": self._model,
@@ -166,8 +173,9 @@ class Timeline:
         if not self.clock.runs_behind_host:
             record["contention_ms"] = round(step.contention * 1e3, 3)
         if shared:
-            waits = shared["before_forward"] + shared["optimizer"], shared["forward"], shared["backward"]
-            record["collective_ms"] = [round(ms, 3) for ms in waits]
+            record["collective_ms"] = _by_place(shared)
+        if gather:
+            record["gather_ms"] = _by_place(gather)
         if step.laps.gc_seconds:
             record["gc_ms"] = step.laps.gc_seconds * 1e3
         if places := step.laps.places:

@@ -29,7 +29,7 @@ class UnbucketedGradients:
 
     def find(self) -> tuple[list[int], dict[str, int]]:
         """For a report, once the buckets are sealed: the dense gradients that are left, and the sparse."""
-        parameters, dense, sparse = self._reducer.parameters, [], {}
+        parameters, dense, sparse = self._reducer.shards, [], {}
         for number in with_gradients(parameters):
             values = grad = gradient_of(parameters[number]).detach()
             if grad.is_sparse:
@@ -71,7 +71,7 @@ class UnbucketedGradients:
             assert target is not None
             whole[number] = _add_rows(target, ids, rows)
         for number, (indices, values) in self._sparse:
-            real, shape = indices[:, 0] >= 0, self._reducer.parameters[number].shape
+            real, shape = indices[:, 0] >= 0, self._reducer.shards[number].shape
             part = torch.sparse_coo_tensor(
                 indices[real].T, values[real], shape, check_invariants=False
             ).coalesce()
@@ -81,7 +81,7 @@ class UnbucketedGradients:
 
     def _send_dense(self, numbers: Sequence[int], kind: Kind) -> None:
         reducer = self._reducer
-        shapes = [reducer.parameters[number].shape for number in numbers]
+        shapes = [reducer.shards[number].shape for number in numbers]
         flat = torch.zeros(sum(shape.numel() for shape in shapes), dtype=kind.dtype, device=kind.device)
         for number, shape, part in zip(numbers, shapes, flat.split([s.numel() for s in shapes]), strict=True):
             self._dense.append((number, part.view(shape)))

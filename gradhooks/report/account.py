@@ -12,7 +12,7 @@ import numpy as np
 from gradhooks.report import pauses
 from gradhooks.report.lateness import Straggler, busy
 from gradhooks.report.pauses import BACKWARD, FORWARD, INPUT, OPTIMIZER, Blame
-from gradhooks.report.run import Attempt, Run, Table
+from gradhooks.report.run import COLLECTIVES, GATHERS, REDUCTION, Attempt, Run, Table
 from gradhooks.report.sample import Sample
 
 PARTS = ("compute", "optimizer", "input", "communication", "late_rank", "pauses")
@@ -23,7 +23,7 @@ class Account:
     """Of one wrapper's steps in one attempt, after start-up."""
 
     mean_ms: dict[str, float]  # by part
-    communication_ms: dict[str, float]  # that part, by where it goes: wire, contention, collectives
+    communication_ms: dict[str, float]  # that part, by where it goes: wire, collectives, gather, contention
     blame: dict[str, Blame]  # for input, pauses and late_rank
     pauses: int  # steps that had one
     total_ms: float
@@ -49,8 +49,9 @@ def make_account(
     work = calm[:, :, prompt].mean(axis=2).clip(0)
     shortest = table.waits.min(axis=2).clip(0)
     sent = {
-        "wire": shortest[:2].sum(axis=0),
-        "collectives": shortest[2:].sum(axis=0),
+        "wire": shortest[REDUCTION].sum(axis=0),
+        "collectives": shortest[COLLECTIVES].sum(axis=0),
+        "gather": table.waits[GATHERS].sum(axis=0).min(axis=1).clip(0),
         "contention": table["contention_ms"].mean(axis=1).clip(0),
     }
     # The collector may also run while a rank waits, and that is not the wire's doing.

@@ -21,6 +21,7 @@ _PARTS = {
     "wire": "exposed time on the wire",
     "contention": "the reduction's CPU time",
     "collectives": "the script's own collectives",
+    "gather": "the gather of new weights",
     "late_rank": "waiting for a late rank",
     "pauses": "pauses",
 }

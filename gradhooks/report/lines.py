@@ -23,10 +23,12 @@ STEP_COLUMNS = (
 PHASES = ("before_forward", "optimizer", "forward", "backward")
 """What a rank's own work is divided into."""
 COLLECTIVES = ("collective_before", "collective_forward", "collective_backward")
+GATHERS = ("gather_before", "gather_forward", "gather_backward")
 COLUMNS = (
     *STEP_COLUMNS,
     *("contention_ms", "input_ms", "optimizer_ms", "gc_ms", "skipped_steps", "skipped_step_ms"),
     *COLLECTIVES,
+    *GATHERS,
     *(f"place_{phase}" for phase in PHASES),
     *("has_buckets", "offset"),
 )
@@ -85,6 +87,7 @@ def step_row(record: dict[str, Any], offset: int, places: dict[Place, int]) -> b
         skipped["steps"],
         skipped["step_ms"],
         *record.get("collective_ms", (0, 0, 0)),
+        *record.get("gather_ms", (0, 0, 0)),
         *(
             places.setdefault(Place(*map(str, seen[phase])), len(places) + 1) if phase in seen else 0
             for phase in PHASES

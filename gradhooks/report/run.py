@@ -15,6 +15,8 @@ from gradhooks.telemetry.folder import rank_file
 from gradhooks.telemetry.places import Place
 
 Record = dict[str, Any]
+REDUCTION, COLLECTIVES, GATHERS = slice(2), slice(2, 5), slice(5, 8)
+"""The parts of `Table.waits`."""
 
 
 @dataclass(frozen=True)
@@ -67,13 +69,14 @@ class Table:
 
     @cached_property
     def waits(self) -> np.ndarray:
-        """[where, step, rank]: after backward, in the buffers' broadcast, and in the script's collectives."""
-        return np.stack([self[name] for name in ("exposed_ms", "forward_wait", *lines.COLLECTIVES)])
+        """[where, step, rank]: after backward, in the buffers' broadcast, `COLLECTIVES` and `GATHERS`."""
+        names = "exposed_ms", "forward_wait", *lines.COLLECTIVES, *lines.GATHERS
+        return np.stack([self[name] for name in names])
 
     @cached_property
     def own(self) -> np.ndarray:
         """[phase, step, rank]: a rank's own work. With `waits` and contention, it adds up to the step."""
-        backward = self.phases["backward"] - self["collective_backward"]
+        backward = self.phases["backward"] - self["collective_backward"] - self["gather_backward"]
         known = self["input_ms"] + self["optimizer_ms"] + backward + self["contention_ms"]
         forward = self["end"] - self.waits.sum(axis=0) - known
         return np.stack([self["input_ms"], self["optimizer_ms"], forward, backward])

@@ -14,7 +14,7 @@ from gradhooks.report.judgement import Judgement
 from gradhooks.report.lateness import lateness
 from gradhooks.report.reading import read
 from gradhooks.report.replay import ERROR, NoPrediction, Prediction, Replay, Scenario
-from gradhooks.report.run import Attempt, Run
+from gradhooks.report.run import COLLECTIVES, GATHERS, Attempt, Run
 from gradhooks.report.text import count, ms, percent, printable, rate
 
 ENOUGH_STEPS = 30
@@ -179,7 +179,11 @@ def _figures(analysis: Analysis) -> dict[str, Any]:
 def _details(judgement: Judgement) -> dict[str, Any]:
     analysis, table = judgement.analysis, judgement.analysis.sample.table
     late = np.median(lateness(analysis.settled), axis=0)
-    timed = table["input_ms"], table["optimizer_ms"], table.waits[2:].sum(axis=0)
+    timed = (
+        table["input_ms"],
+        table["optimizer_ms"],
+        *(table.waits[part].sum(axis=0) for part in (COLLECTIVES, GATHERS)),
+    )
     means = [float(analysis.sample.mean(times).mean()) for times in timed]
     blame = analysis.account.blame.get("late_rank" if judgement.cause == "uneven" else judgement.cause)
     return {
@@ -192,7 +196,7 @@ def _details(judgement: Judgement) -> dict[str, Any]:
         "most_to_gain": judgement.most_to_gain,
         "wall_seconds": sum(judgement.seconds.values()),
         "seconds": dict(judgement.seconds),
-        **dict(zip(("input_ms", "optimizer_ms", "collective_ms"), means, strict=True)),
+        **dict(zip(("input_ms", "optimizer_ms", "collective_ms", "gather_ms"), means, strict=True)),
         "late_ranks": [asdict(each) for each in analysis.stragglers],
         "slowest_steps": [asdict(each) for each in analysis.slowest],
         "steady_steps": len(analysis.steady),

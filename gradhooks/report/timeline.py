@@ -7,6 +7,7 @@ import numpy as np
 from gradhooks.report.analysis import Analysis
 from gradhooks.report.charts import label, numbers
 from gradhooks.report.lateness import busy
+from gradhooks.report.run import COLLECTIVES, GATHERS, REDUCTION
 from gradhooks.report.text import ms, size
 
 DETAILED_LANES = 8
@@ -33,7 +34,8 @@ class Timeline:
         kept[[rows[whole.lengths[rows].argmax()] for rows in stretches]] = True
         self.table = table = whole.rows(kept)
         self.is_whole = len(table) > table.steps[-1] - table.steps[0]
-        after, broadcast, before, in_forward, in_backward = table.waits
+        after, broadcast = table.waits[REDUCTION]
+        before, in_forward, in_backward = table.waits[COLLECTIVES] + table.waits[GATHERS]
         between, optimizer, forward, backward = table.own
         backward = backward + table["contention_ms"]
         # As `SEGMENTS` in page.js.

@@ -147,10 +147,11 @@ def _step(step: Record, buckets: list[Record], tracks: Tracks, prefix: str, orig
     end = step["end"] - 0.003
     done = min(step["backward_end"], end)
     parts = {name: step[name] for name in ("input_ms", "optimizer_ms")}
-    yield between("phases", "before forward", 0, step["forward_start"], **parts)
     yield between(
-        "phases", "forward", step["forward_start"], step["forward_end"], wait_ms=step["forward_wait"]
+        "phases", "before forward", 0, step["forward_start"], **parts, gather_ms=step["gather_before"]
     )
+    waits = {"wait_ms": step["forward_wait"], "gather_ms": step["gather_forward"]}
+    yield between("phases", "forward", step["forward_start"], step["forward_end"], **waits)
     yield between("phases", "backward", step["backward_start"], done, contention_ms=step["contention_ms"])
     yield between("phases", "wait", done, end)
     yield between("steps", f"step {step['step']:.0f}", 0, end, exposed_ms=step["exposed_ms"])

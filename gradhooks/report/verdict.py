@@ -234,6 +234,7 @@ def _communication(judgement: Judgement) -> Iterator[Line]:
         "wire": "on the wire",
         "contention": "of CPU that the reduction takes from backward",
         "collectives": "in the script's own collectives, or other wrappers'",
+        "gather": "waiting for the sharded optimizer's new weights",
     }
     parts = [
         f"{ms(times[key])} {name}" for key, name in names.items() if times[key] > 0.02 * sum(times.values())
@@ -247,6 +248,8 @@ def _communication(judgement: Judgement) -> Iterator[Line]:
         changes.append("The link is slow in bursts. Look at what else uses it, such as checkpoints or data.")
     if 2 * times["collectives"] > sum(times.values()):
         changes.append("Call the script's own collectives less often, or with async_op=True.")
+    if times["gather"] > 0.03 * analysis.step_ms and not _overlaps_gather(analysis):
+        changes.append("--set optimizer.overlap=true, which gathers the new weights during the next forward.")
     if advice.exact:
         changes.append(
             f"{_setting(advice.exact)}: predicted step {ms(advice.exact.step_ms)}, same gradients."
@@ -260,6 +263,11 @@ def _communication(judgement: Judgement) -> Iterator[Line]:
         f"No setting is predicted to help. {cores} more work for each reduction: larger batches, or no_sync."
     )
     yield from (Line("Change", change) for change in changes or [more])
+
+
+def _overlaps_gather(analysis: Analysis) -> bool:
+    recorded = analysis.model["config"].get("optimizer")
+    return isinstance(recorded, dict) and bool(recorded.get("overlap"))
 
 
 def _bucket(analysis: Analysis, culprit: Culprit) -> str:

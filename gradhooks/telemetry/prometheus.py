@@ -22,6 +22,7 @@ _GAUGES = [  # metric, key of `Stats.figures`, factor, help
     ("input_seconds", "input_ms", 1e-3, f"Time between steps outside the optimizer, {_MEAN}"),
     ("optimizer_seconds", "optimizer_ms", 1e-3, f"The optimizer's step, {_MEAN}"),
     ("collective_seconds", "collective_ms", 1e-3, f"The script's own collectives, {_MEAN}"),
+    ("gather_seconds", "gather_ms", 1e-3, f"Waiting for a sharded optimizer's weights, {_MEAN}"),
     ("step_seconds", "step_ms", 1e-3, f"Step time, {_MEDIAN}"),
     ("before_forward_seconds", "before_forward_ms", 1e-3, f"Optimizer and data loading, {_MEDIAN}"),
     ("forward_seconds", "forward_ms", 1e-3, f"Forward and loss, {_MEDIAN}"),

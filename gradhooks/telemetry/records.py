@@ -110,6 +110,7 @@ class StepRecord(TypedDict):
     input_ms: NotRequired[float]  # from any backward to the next forward, outside optimizers and collectives
     optimizer_ms: NotRequired[float]
     collective_ms: NotRequired[list[float]]  # in the user's own: before forward, in forward, in backward
+    gather_ms: NotRequired[list[float]]  # waiting for a sharded optimizer's weights, in the same places
     gc_ms: NotRequired[float]  # in Python's collector
     places: NotRequired[dict[str, list[str]]]  # by phase, the `Place` where the rank was seen most
     skipped: NotRequired[Skipped]  # added by the recorder

@@ -10,7 +10,7 @@ WINDOW = 100
 START_UP_STEPS = 2
 """The first steps compile and allocate, which no later one does, so means leave them out."""
 PHASES = ("step_ms", "before_forward_ms", "forward_ms", "backward_ms", "exposed_ms")
-MEANS = ("mean_step_ms", "input_ms", "optimizer_ms", "collective_ms")
+MEANS = ("mean_step_ms", "input_ms", "optimizer_ms", "collective_ms", "gather_ms")
 
 
 def exposed_ms(record: StepRecord) -> float:
@@ -29,10 +29,10 @@ def phases(record: StepRecord) -> tuple[float, float, float, float, float]:
     )
 
 
-def _averaged(record: StepRecord) -> tuple[float, float, float, float]:
+def _averaged(record: StepRecord) -> tuple[float, ...]:
     """In the order of `MEANS`."""
     own = record.get("input_ms", record["forward_start"]), record.get("optimizer_ms", 0.0)
-    return record["end"], *own, sum(record.get("collective_ms", ()))
+    return record["end"], *own, sum(record.get("collective_ms", ())), sum(record.get("gather_ms", ()))
 
 
 class Stats:

@@ -167,6 +167,9 @@ class SharedMemory(Transport):
     def all_gather(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
         self._everyone.all_gather(out, tensor)
 
+    def all_gather_uneven(self, parts: Sequence[list[torch.Tensor]]) -> None:
+        self._everyone.all_gather_uneven(parts)
+
     def all_to_all(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
         self._everyone.all_to_all(out, tensor)
 

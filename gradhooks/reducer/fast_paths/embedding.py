@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch.autograd.graph import Node
 
-from gradhooks._torch import autograd
+from gradhooks._torch import autograd, dtensor
 from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks.buckets.layout import Bucket, Kind, gradient_form
 from gradhooks.buckets.packing import Packer
@@ -50,7 +50,7 @@ def is_large_table(module: torch.nn.Module) -> bool:
     if not isinstance(module, torch.nn.Embedding) or module.sparse:
         return False
     weight = autograd.module_tables(module)[0].get("weight")
-    if weight is None or weight.dim() != 2 or weight.nbytes < _SMALLEST_BYTES:
+    if weight is None or dtensor.is_dtensor(weight) or weight.dim() != 2 or weight.nbytes < _SMALLEST_BYTES:
         return False
     own_dtype = not weight.requires_grad or weight.grad_dtype == weight.dtype
     return own_dtype and weight.dtype in (torch.float32, torch.float64)

@@ -1,7 +1,10 @@
 """Collectives over a mesh of TCP connections, for CPU tensors."""
 
+from collections.abc import Sequence
+
 import torch
 
+from gradhooks._torch.autograd import flatten, foreach_copy, unflatten
 from gradhooks.comm.cpu.arena import Arena
 from gradhooks.comm.sockets import WAKE_BYTES, FileSpan, Mesh
 from gradhooks.comm.transport import Transport, as_bytes
@@ -15,6 +18,10 @@ Inbox = tuple[torch.Tensor, memoryview]  # one peer's piece, and the same memory
 
 def _memory(tensor: torch.Tensor) -> memoryview:
     return as_bytes(tensor).numpy().data
+
+
+def _travels_alone(tensor: torch.Tensor) -> bool:
+    return tensor.nbytes >= _LEAST_PIECE_BYTES and tensor.is_contiguous()
 
 
 class Tcp(Transport):
@@ -56,6 +63,27 @@ class Tcp(Transport):
     def all_gather(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
         if tensor.numel():
             self._swap(_memory(out), [_memory(tensor)] * self.world)
+
+    def all_gather_uneven(self, parts: Sequence[list[torch.Tensor]]) -> None:
+        """Large tensors are sent from where they lie, and received in place. The rest travel packed."""
+        packed = []
+        for rank, tensors in enumerate(parts):
+            whole = [tensor for tensor in tensors if _travels_alone(tensor)]
+            if rest := [tensor for tensor in tensors if not _travels_alone(tensor)]:
+                if rank == self.rank:
+                    whole.append(flatten(rest))
+                else:
+                    whole.append(rest[0].new_empty(sum(map(torch.Tensor.numel, rest))))
+                    packed.append((rest, whole[-1]))
+            for memory in map(_memory, whole):
+                if rank == self.rank:
+                    for peer in self._peers.values():
+                        peer.send(memory)
+                else:
+                    self._peers[rank].expect(memory)
+        self._mesh.wait()
+        for tensors, flat in packed:
+            foreach_copy(tensors, unflatten(flat, tensors))
 
     def all_to_all(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
         if tensor.numel():

@@ -1,0 +1,84 @@
+"""The inside of `Optimizer.step`, and what Dynamo knows of a parameter."""
+
+import sys
+from collections.abc import Callable
+from inspect import unwrap
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from gradhooks._torch.autograd import storage_owners
+from gradhooks._torch.names import find, lacking, needs, private
+
+_HOOKED = "Optimizer.profile_hook_step.<locals>.wrapper"
+_DECORATED = "gradhooks_decorated"
+
+
+def decorate_step(kind: type, decorator: Callable[[Any], Any]) -> None:
+    """Put `decorator` around the body of this class's `step`, once. A step's pre-hook may call this.
+
+    torch wraps the body in a function that runs the step hooks, and the body is swapped inside that. So hooks
+    see the optimizer as the user made it, and schedulers, which keep the function, are covered.
+    """
+    steps = [unwrap(vars(each)["step"], stop=_runs_hooks) for each in kind.__mro__ if "step" in vars(each)]
+    hooked = [step for step in steps if _runs_hooks(step)]
+    if not hooked:
+        raise lacking("torch.optim:Optimizer.profile_hook_step")
+    for step in hooked:
+        cell = step.__closure__[step.__code__.co_freevars.index("func")]
+        if getattr(step, _DECORATED, None) is not cell:  # `wraps` copies attributes to a subclass's step
+            cell.cell_contents = decorator(cell.cell_contents)
+            setattr(step, _DECORATED, cell)
+
+
+def _runs_hooks(step: object) -> bool:
+    return type(step) is FunctionType and step.__code__.co_qualname == _HOOKED
+
+
+def was_compiled(parameter: torch.Tensor) -> bool:
+    """Dynamo marks each parameter that a graph of its own reads."""
+    return "_dynamo_static_input_type" in vars(parameter)
+
+
+def before_compiling(callback: Callable[[object], None]) -> None:
+    """Have Dynamo call this before it traces a frame. `torch.compiler.reset()` makes it forget that."""
+    import torch._dynamo
+
+    handler = torch._dynamo.callback_handler
+    if callback not in handler.start_callbacks:
+        handler.register_start_callback(callback)
+
+
+_ALONE = storage_owners(torch.empty(1, device="cpu"))
+
+
+@needs("torch:Tensor._use_count", otherwise=lambda parameter: True)
+def is_held_in_cpp(parameter: torch.Tensor) -> bool:
+    """By more than its AccumulateGrad node, such as a graph that has saved it, or a ScriptModule."""
+    holders: int = parameter._use_count()  # type: ignore[attr-defined]
+    return holders > 2
+
+
+def has_alias(parameter: torch.Tensor) -> bool:
+    return storage_owners(parameter) > _ALONE
+
+
+# Without these, no read is known to be guarded.
+next_node_number: Callable[[], int] = private("torch._C:_autograd._get_sequence_nr", lambda: sys.maxsize)
+
+
+@needs("torch.autograd.graph:Node._sequence_nr", otherwise=lambda node: -1)
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+make_tensor_without_memory = private("torch:Tensor._make_wrapper_subclass")
+no_torch_function = private("torch._C:_disabled_torch_function_impl")
+
+
+def decorate_state_making(decorator: Callable[[Any], Any]) -> None:
+    """Of the function in torch.distributed.checkpoint that assigns zeros to `.grad`, and steps on them."""
+    module = find("torch.distributed.checkpoint.state_dict")
+    if hasattr(module, "_init_optim_state"):
+        module._init_optim_state = decorator(module._init_optim_state)

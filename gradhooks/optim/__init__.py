@@ -1,0 +1,1 @@
+"""The user's own optimizer, sharded and with float32 masters. Start at `intercept.py`."""

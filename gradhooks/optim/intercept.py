@@ -1,0 +1,172 @@
+"""Reach the script's own optimizers, which know nothing of the wrapper.
+
+Nothing here is installed until a wrapper needs it. An optimizer with none of that wrapper's parameters runs
+as it always does.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache, partial, wraps
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from gradhooks._torch import dtensor
+from gradhooks._torch.capture import never_compiled
+from gradhooks._torch.optim import decorate_state_making, decorate_step
+from gradhooks.errors import UnsupportedError
+from gradhooks.optim.checkpoint import load_own_share, whole_state
+from gradhooks.optim.partial_tensor import is_distributed_checkpoint
+from gradhooks.optim.stepper import Stepper, parameters_of
+from gradhooks.reducer.precision import NarrowGradients
+from gradhooks.telemetry.places import frames
+
+# An attribute, so that a framework's proxy that forwards attributes leads to it too.
+_STEPPER = "_gradhooks_stepper"
+_stepping: set[int] = set()  # a subclass's step may call its base's
+
+
+@cache
+def install() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    # These have hooks only for each instance, and the first call may come before any step.
+    for name, decorator in (("state_dict", _whole), ("__getstate__", _whole), ("load_state_dict", _load)):
+        setattr(Optimizer, name, decorator(getattr(Optimizer, name)))
+
+
+@cache
+def install_for_wide_gradients() -> None:
+    """Apart, since it imports torch.distributed.checkpoint."""
+    decorate_state_making(_with_narrow_gradients)
+
+
+@cache
+def install_for_dtensors() -> None:
+    Optimizer.zero_grad = _with_mixed_tensors(Optimizer.zero_grad)  # type: ignore[method-assign]
+
+
+@never_compiled
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    kind: type = type(optimizer)
+    _intercept(kind)
+
+
+@cache
+def _intercept(kind: type) -> None:
+    decorate_step(kind, _step)
+
+
+def _adopted(optimizer: Optimizer) -> Stepper | None:
+    """Its stepper, if any of its parameters has a share."""
+    stepper = getattr(optimizer, _STEPPER, None) or Stepper(optimizer)
+    stepper.adopt()
+    if not stepper.shares:
+        return None
+    setattr(stepper.optimizer, _STEPPER, stepper)
+    return stepper
+
+
+def _step(body: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(body)
+    @never_compiled
+    def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if id(optimizer) in _stepping:
+            return body(optimizer, *args, **kwargs)
+        _stepping.add(id(optimizer))
+        try:
+            return _step_once(body, optimizer, _Arguments(args, kwargs))
+        finally:
+            _stepping.remove(id(optimizer))
+
+    return step
+
+
+class _Arguments:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
+
+    def with_closure(self, closure: Callable[[], Any]) -> "_Arguments":
+        if "closure" in self.kwargs:
+            return _Arguments(self.args, self.kwargs | {"closure": closure})
+        return _Arguments((closure, *self.args[1:]), self.kwargs)
+
+
+def _step_once(body: Callable[..., Any], optimizer: Optimizer, arguments: _Arguments) -> Any:
+    stepper = _adopted(optimizer)
+    if stepper is None:
+        return _run(body, optimizer, arguments)
+    if arguments.closure is not None:  # it needs the groups whole, and makes the gradients
+        with torch.enable_grad():
+            loss = arguments.closure()
+        arguments = arguments.with_closure(lambda: loss)
+        stepper.adopt()
+    return stepper.step(partial(_run, body, optimizer, arguments))
+
+
+def _run(body: Callable[..., Any], optimizer: Optimizer, arguments: _Arguments) -> Any:
+    parameters = parameters_of(optimizer)
+    with NarrowGradients(parameters) as narrow, _mixing_dtensors(parameters):
+        if arguments.closure is not None:
+            arguments = arguments.with_closure(narrow.around(arguments.closure))
+        return body(optimizer, *arguments.args, **arguments.kwargs)
+
+
+def _mixing_dtensors(parameters: list[torch.Tensor]) -> AbstractContextManager[object]:
+    """DDP shows the optimizer plain tensors, so a script may step both kinds in one `foreach` call."""
+    if len(set(map(dtensor.is_dtensor, parameters))) < 2:
+        return nullcontext()
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    return implicit_replication()
+
+
+def _with_narrow_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def call(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        with NarrowGradients([] if optimizer.state else parameters_of(optimizer)):
+            return function(optimizer, *args, **kwargs)
+
+    return call
+
+
+def _with_mixed_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    @never_compiled
+    def call(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        with _mixing_dtensors(parameters_of(optimizer)):
+            return method(optimizer, *args, **kwargs)
+
+    return call
+
+
+def _whole(method: Callable[[Optimizer], Any]) -> Callable[[Optimizer], Any]:
+    @wraps(method)
+    def with_whole_state(optimizer: Optimizer) -> Any:
+        stepper = getattr(optimizer, _STEPPER, None)
+        if stepper is None:
+            return method(optimizer)
+        lazily = method.__name__ == "state_dict" and any(
+            map(is_distributed_checkpoint, frames(sys._getframe()))
+        )
+        with whole_state(stepper, lazily):
+            return method(stepper.optimizer)
+
+    return with_whole_state
+
+
+def _load(method: Callable[[Optimizer, Any], None]) -> Callable[[Optimizer, Any], None]:
+    @wraps(method)
+    def load_state_dict(optimizer: Optimizer, state_dict: Any) -> None:
+        stepper = None
+        with suppress(UnsupportedError):  # its step says so, unless it only wraps another optimizer
+            stepper = _adopted(optimizer) if hasattr(optimizer, "param_groups") else None
+        if stepper is None:
+            method(optimizer, state_dict)
+        else:
+            load_own_share(stepper, partial(method, stepper.optimizer, state_dict))
+
+    return load_state_dict

@@ -1,0 +1,246 @@
+"""`model.weighted`: ranks and micro-batches of any sizes give the gradient of one large batch."""
+
+import copy
+import math
+import random
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gradhooks
+
+
+class Net(nn.Module):
+    def __init__(self, rows=50, sparse=False):
+        super().__init__()
+        self.table, self.layer = nn.Embedding(rows, 8, sparse=sparse), nn.Linear(8, 8)
+        self.head, self.ignored = nn.Linear(8, 5), nn.Linear(8, 8)
+
+    def forward(self, ids, poison=1.0):
+        x = checkpoint(self.layer, self.table(ids) * poison, use_reentrant=True).tanh()
+        return F.cross_entropy(self.head(x), ids % 5)
+
+
+def make(device, config=None, **options):
+    torch.manual_seed(0)
+    net = Net(**options).to(device, torch.float64)
+    return gradhooks.DataParallel(net, config=config), copy.deepcopy(net)
+
+
+def check(model, plain, tolerance=1e-11):
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        ours, theirs = (
+            p.grad.to_dense() if p.grad is not None else torch.zeros_like(p) for p in (ours, theirs)
+        )
+        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+def random_loops(rank, world, device, seed, options):
+    rng = random.Random(seed)
+    model, plain = make(device, **options)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    for _ in range(30):
+        local, on_device = rng.random() < 0.7, rng.random() < 0.5
+        shared = rng.randint(1, 3)
+        sizes = [
+            [rng.choice([0, 1, 3, 40]) for _ in range(rng.randint(1, 3) if local else shared)]
+            for _ in range(world)
+        ]
+        batches = [
+            [torch.tensor(rng.choices(range(50), k=n), dtype=torch.long) for n in own] for own in sizes
+        ]
+        for number, ids in enumerate(batches[rank], start=1):
+            with model.no_sync() if local and number < len(batches[rank]) else nullcontext():
+                # A batch to be skipped is all NaN.
+                loss = model(ids.to(device)) if len(ids) else model(torch.arange(2, device=device), math.nan)
+                loss = model.weighted(loss, torch.tensor(len(ids), device=device) if on_device else len(ids))
+                assert math.isfinite(float(f"{loss:.3f}"))
+                loss.backward()
+        plain.zero_grad()
+        if len(everything := torch.cat([ids for own in batches for ids in own])):
+            plain(everything.to(device)).backward()
+        check(model, plain)
+        how = rng.choice(["none", "zero", "data"])
+        if rng.random() < 0.5:
+            optimizer.param_groups[0]["lr"] = 1e-30
+            optimizer.step()
+        for parameter in model.parameters() if how == "data" else ():
+            if parameter.grad is not None:
+                (parameter.grad if parameter.grad.is_sparse else parameter.grad.data).zero_()
+        if how != "data":
+            model.zero_grad(set_to_none=how == "none")
+    return model.stats()["nonfinite"]
+
+
+@pytest.mark.parametrize(
+    ("world", "options"), [(1, {}), (2, {"rows": 20_000}), (3, {}), (2, {"sparse": True})], ids=str
+)
+def test_random_loops_give_the_gradient_of_one_large_batch(run_on, world, options):
+    for seed in range(2):
+        assert run_on(world, random_loops, seed, options) == [0] * world
+
+
+def other_parameters(rank, world, device):
+    """A second wrapper, one on a group of its own, an ignored layer and a bare parameter."""
+    torch.manual_seed(0)
+    parts = nn.ModuleList(nn.Linear(3, 3) for _ in range(5)).to(device, torch.float64)
+    plain, first = copy.deepcopy(parts), nn.Sequential(*parts[:2])
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        first, ["1.weight", "1.bias"]
+    )
+    model = gradhooks.DataParallel(first)
+    second, third = (
+        gradhooks.DataParallel(parts[2]),
+        gradhooks.DataParallel(parts[3], process_group=dist.new_group()),
+    )
+    for step in range(3):
+        data = [
+            [torch.randn(1 + step + 3 * r + m, 3, dtype=torch.float64).to(device) for m in range(2)]
+            for r in range(world)
+        ]
+        parts.zero_grad()
+        plain.zero_grad()
+        for x in data[rank]:
+            model.weighted(parts[4](third(second(model(x)))).square().mean(), len(x)).backward()
+        for parameter in (*parts[1].parameters(), *parts[4].parameters()):
+            dist.all_reduce(parameter.grad)
+            parameter.grad /= world
+        nn.Sequential(*plain)(torch.cat([x for own in data for x in own])).square().mean().backward()
+        check(parts, plain)
+
+
+def test_every_parameter_that_the_loss_reaches_gets_the_same_weights(run_on):
+    run_on(2, other_parameters)
+
+
+def skips_and_sums(rank, world, device):
+    model, plain = make(device)
+    ids = torch.arange(9, device=device)
+    plain(ids).backward()
+    model.weighted(model(ids) if rank else torch.tensor(math.nan, device=device), 9 * rank).backward()
+    check(model, plain)
+
+    model.zero_grad()
+    mine = ids[:2] if rank == 0 else ids[2:]
+    losses = [model.weighted(model(part), len(part)) for part in (mine[:1], mine[1:])]
+    torch.amp.GradScaler(device, init_scale=1.0).scale(sum(losses)).backward()
+    check(model, plain)
+
+    loss = model.module.head.bias.sum()
+    assert torch.autograd.grad(model.weighted(loss, 7), model.module.head.bias)[0].tolist() == [1] * 5
+    with torch.no_grad():
+        assert model.weighted(loss, 7) == loss and model.weighted(loss * math.nan, 0) == 0
+
+
+def test_a_rank_with_no_forward_a_sum_of_losses_and_autograd_grad(run_on):
+    run_on(2, skips_and_sums)
+
+
+def never_cleared(rank, world, device):
+    """A trainable layer that is in no optimizer keeps adding up, and must not disturb the count."""
+    model, plain = make(device)
+    for step in range(6):
+        sizes = [1 + (7 * step + 5 * each) % 9 for each in range(world)]
+        for net in (model.module, plain):
+            net.table.zero_grad()
+            net.head.zero_grad()
+        model.weighted(model(torch.arange(sizes[rank], device=device)), sizes[rank]).backward()
+        plain(torch.cat([torch.arange(size, device=device) for size in sizes])).backward()
+        check(model.module.head, plain.head)
+        assert model.module.layer.weight.grad.abs().max() < 10
+
+
+def test_gradients_that_are_never_cleared(run_on):
+    run_on(2, never_cleared)
+
+
+def half_precision(rank, world, device):
+    net = nn.Linear(1, 1, bias=False).to(device, torch.float16)
+    model = gradhooks.DataParallel(net)
+    for _ in range(2):
+        model.zero_grad()
+        for number, count in enumerate([100_000, 300_000 * (rank + 1)]):
+            with nullcontext() if number else model.no_sync():
+                x = torch.full((1,), 8.0 * (rank + 1), device=device, dtype=torch.float16)
+                model.weighted(model(x).sum(), torch.tensor(count, device=device)).backward()
+        assert net.weight.grad.item() == pytest.approx((4 * 8 + 7 * 16) / 11, rel=3e-3)
+
+
+def test_large_counts_do_not_overflow_float16_even_in_the_first_step(run_on):
+    run_on(2, half_precision)
+
+
+def joined(rank, world, device):
+    model, plain = make(device)
+    with model.join():
+        for step in range(1 + 2 * rank):
+            model.zero_grad()
+            plain.zero_grad()
+            sizes = [2 + each + step for each in range(world) if step < 1 + 2 * each]
+            ids = torch.arange(2 + rank + step, device=device)
+            model.weighted(model(ids), len(ids)).backward()
+            plain(torch.cat([torch.arange(size, device=device) for size in sizes])).backward()
+            check(model, plain)
+
+
+def test_a_rank_that_has_joined_counts_for_nothing(run_on):
+    run_on(3, joined)
+
+
+def misuse(rank, world, device):
+    model, plain = make(device)
+    ids = torch.arange(4, device=device)
+    for _ in range(2):  # before and after the first weighted step
+        model.zero_grad()
+        with pytest.raises(gradhooks.MismatchError, match="weighted on rank 1 and not on rank 0"):
+            (model.weighted(model(ids), 4) if rank else model(ids)).backward()
+        model.zero_grad()
+        plain.zero_grad()
+        model.weighted(model(ids), 4).backward()
+        plain(ids).backward()
+        check(model, plain)
+
+    for combine in (torch.add, lambda a, b: b + 2 * a, lambda *both: torch.autograd.backward(both)):
+        with pytest.raises(gradhooks.UnsupportedError, match="Put the term inside"):
+            combine(model.weighted(model(ids), 4), model.module.head.bias.sum())
+    for order in ([True, False], [False, True]):
+        model.zero_grad()
+        with pytest.raises(gradhooks.UnsupportedError, match="a weighted and an unweighted backward"):
+            for number, weighted in enumerate(order):
+                with nullcontext() if number else model.no_sync():
+                    (model.weighted(model(ids), 4) if weighted else model(ids)).backward()
+    for count in (-1, math.nan, "4", torch.ones(2), None):
+        with pytest.raises(ValueError, match="one count of 0 or more"):
+            model.weighted(model(ids), count)
+    with pytest.raises(ValueError, match="a loss of one value"):
+        model.weighted(torch.ones(2), 2)
+
+
+def test_misuse_is_named(run_on):
+    run_on(2, misuse)
+
+
+def syncs(rank, world):
+    model, _ = make("cuda")
+    ids, count = torch.arange(4, device="cuda"), torch.tensor(4, device="cuda")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for step in range(4):
+            for number in range(3):
+                with nullcontext() if number else model.no_sync():
+                    model.weighted(model(ids), count if step else 4).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=step < 2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+def test_a_count_on_the_device_never_syncs_the_host(run_nccl):
+    run_nccl(2, syncs)

@@ -1,0 +1,249 @@
+"""A sharded optimizer's checkpoints are those of an unsharded one."""
+
+import copy
+import io
+import os
+import signal
+import socket
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
+
+import gradhooks
+from gradhooks.comm.state_server import StateServer
+from tests.optim.support import OVERLAP, SHARD, Pair, adamw, assert_same, assert_same_state, batch, make_net
+from tests.ranks import Ranks
+
+
+def rank_0_alone(rank, world, device, meanwhile):
+    pair = Pair(rank, world, device, adamw, OVERLAP)
+    for _ in range(3):
+        pair.train(1)
+        if rank == 0:
+            time.sleep(0.2)
+            saved, expected = pair.optimizer.state_dict(), copy.deepcopy(pair.plain_optimizer.state_dict())
+            assert all(value.is_cpu for state in saved["state"].values() for value in state.values())
+        if meanwhile == "barrier":
+            dist.barrier()
+        elif meanwhile == "load":  # the peers roll back before rank 0 has saved
+            for optimizer in (pair.optimizer, pair.plain_optimizer):
+                optimizer.load_state_dict(adamw(pair.plain).state_dict())
+    pair.train(1).check()
+    if rank == 0:
+        assert_same_state(saved, expected)
+
+
+@pytest.mark.parametrize("meanwhile", ["barrier", "backward", "load"])
+def test_rank_0_alone_gets_the_whole_state(run_on, meanwhile):
+    run_on(3, rank_0_alone, meanwhile)
+
+
+def at_exit(rank, world, destroys):
+    pair = Pair(rank, world, "cpu", adamw, OVERLAP).train(3)
+    if destroys:
+        dist.destroy_process_group()
+    if rank == 0:
+        time.sleep(1.5)
+        pair.check_state()
+        pair.check()
+
+
+@pytest.mark.parametrize("destroys", [False, True])
+def test_peers_that_have_ended_wait_for_rank_0_to_save(destroys):
+    with Ranks(3, once=True) as ranks:
+        ranks.run(at_exit, destroys)
+        for process in ranks.processes:
+            process.join(10)
+        assert [process.exitcode for process in ranks.processes] == [0] * 3
+
+
+def a_peer_fails(rank, world, how):
+    pair = Pair(rank, world, "cpu", adamw, SHARD | {"watchdog": {"abort_after": 3}}).train(2)
+    if rank == 1 and how == "never loads":
+        dist.barrier()
+    elif rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL if how == "killed" else signal.SIGSTOP)
+    time.sleep(0.5)
+    if how == "never loads":
+        pair.optimizer.load_state_dict(pair.plain_optimizer.state_dict())
+    pair.optimizer.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("killed", "RankLostError: rank 1 is gone"),
+        ("frozen", "StallError: rank 1 has not given its share"),
+        ("never loads", "MismatchError: rank 1 does not hold its share"),
+    ],
+)
+def test_a_share_that_cannot_be_had_is_an_error_and_never_a_part(how, message):
+    with Ranks(2, once=True) as ranks:
+        assert ranks.outcomes(a_peer_fails, how, ignore=[1])[0].error.startswith(message)
+
+
+def leaves_early(rank, world):
+    Pair(rank, world, "cpu", adamw).train(2)
+    if rank == 0:
+        dist.barrier()
+
+
+def test_a_rank_that_is_waited_for_in_vain_does_not_linger():
+    with Ranks(2, once=True) as ranks:
+        assert ranks.outcomes(leaves_early, timeout=20)[0].error.startswith("RuntimeError")
+
+
+def a_stranger_asks(rank, world):
+    pair = Pair(rank, world, "cpu", adamw).train(1)
+    server = pair.model._replica().comm.state_server
+    [version], (host, port, token) = list(server.published)[-1:], server._peers[rank]
+    with socket.create_connection((host, port)) as connection:
+        connection.sendall(f'{"0" * len(token)}["{version}", true, [0, 0]]\n'.encode())
+        assert connection.recv(1) == b""
+    pair.check_state()
+
+
+def test_a_request_without_the_token_gets_nothing(run):
+    run(2, a_stranger_asks)
+
+
+def count_fetches():
+    """Whether each read from a peer from now on asks for values."""
+    asked, read = [], StateServer.read
+
+    def counting(self, rank, key, question):
+        asked.append(question)
+        return read(self, rank, key, question)
+
+    StateServer.read = counting
+    return asked, lambda: setattr(StateServer, "read", read)
+
+
+def save(rank, world, device, folder, kind):
+    pair = Pair(rank, world, device, kind).train(2, spare=True)
+    asked, restore = count_fetches()
+    weights, state = get_state_dict(pair.model, pair.optimizer)
+    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder / "dcp")
+    dcp.save({"optimizer": pair.optimizer}, checkpoint_id=folder / "stateful")
+    restore()
+    assert asked and not any(asked)
+    future = dcp.async_save({"optimizer": state}, checkpoint_id=folder / "async") if device == "cpu" else None
+    if future:
+        future.result()
+    if rank == 0:
+        torch.save([pair.net.state_dict(), pair.optimizer.state_dict()], folder / "plain.pt")
+    dist.barrier()
+
+
+def resume(rank, world, device, folder, kind, config):
+    def fresh():
+        """With the plain side where the ranks that saved were."""
+        pair = Pair(rank, 3, device, kind, config)
+        for step in range(2):
+            pair.plain.zero_grad()
+            for each in range(3):
+                (pair.plain(batch(step, each, device), spare=True) / 3).backward()
+            pair.plain_optimizer.step()
+        pair.world, pair.steps = world, 2
+        return pair
+
+    pair = fresh()
+    weights, state = torch.load(folder / "plain.pt", weights_only=True)
+    pair.net.load_state_dict(weights)
+    pair.optimizer.load_state_dict(state)
+    pair.check_state()
+    pair.train(2).check()
+
+    for name in ("dcp", "async") if device == "cpu" else ("dcp",):
+        pair = fresh()
+        asked, restore = count_fetches()
+        state = {"optimizer": get_optimizer_state_dict(pair.model, pair.optimizer)}
+        dcp.load(state, checkpoint_id=folder / name)
+        set_state_dict(
+            pair.model, pair.optimizer, model_state_dict=dict(weights), optim_state_dict=state["optimizer"]
+        )
+        restore()
+        assert not any(asked)
+        pair.train(2).check()
+        pair.check_state()
+
+    pair = fresh()
+    pair.net.load_state_dict(weights)
+    get_optimizer_state_dict(pair.model, pair.optimizer)  # which makes the state to load into
+    dcp.load({"optimizer": pair.optimizer}, checkpoint_id=folder / "stateful")
+    pair.train(2).check()
+
+
+def adafactor(net):
+    return torch.optim.Adafactor(net.parameters())
+
+
+@pytest.mark.parametrize("kind", [adamw, adafactor])
+def test_either_kind_of_checkpoint_loads_on_other_ranks_and_unsharded(run_on, tmp_path, kind):
+    run_on(3, save, tmp_path, kind)
+    run_on(2, resume, tmp_path, kind, SHARD)
+    run_on(2, resume, tmp_path, kind, {})
+    net = make_net("cpu")
+    optimizer = kind(net)
+    state = {"optimizer": get_optimizer_state_dict(net, optimizer)}
+    dcp.load(state, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    set_optimizer_state_dict(net, optimizer, state["optimizer"])
+    assert_same(optimizer.state_dict()["state"], torch.load(tmp_path / "plain.pt")[1]["state"])
+
+
+def used_as_if_whole(rank, world):
+    # torch's own broadcast of a state scrambles a channels-last tensor.
+    pair = Pair(rank, world, "cpu", lambda net: adamw(net.to(memory_format=torch.contiguous_format)))
+    pair.train(2, spare=True)
+    expected = get_optimizer_state_dict(pair.plain, pair.plain_optimizer)["state"]
+    if rank == 0:
+        torch.save(get_optimizer_state_dict(pair.model, pair.optimizer), file := io.BytesIO())
+        assert_same(torch.load(io.BytesIO(file.getvalue()), weights_only=True)["state"], expected)
+        assert_same(copy.deepcopy(get_optimizer_state_dict(pair.model, pair.optimizer))["state"], expected)
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    full = get_optimizer_state_dict(pair.model, pair.optimizer, options=options)
+    if rank == 0:
+        assert_same(full["state"], expected)
+    pair.optimizer = adamw(pair.net)
+    pair.optimizer.zero_grad()
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_optimizer_state_dict(pair.model, pair.optimizer, full, options=options)
+    kept = get_optimizer_state_dict(pair.model, pair.optimizer)
+    pair.train(2).check()
+    with pytest.raises(gradhooks.GradhooksError, match="has gone on since"):
+        torch.save(kept, io.BytesIO())
+
+
+def test_torchs_state_dict_helpers_never_give_a_part(run):
+    run(3, used_as_if_whole)
+
+
+def hooks_and_early_state(rank, world):
+    def adagrad(net):
+        return torch.optim.Adagrad(net.parameters(), initial_accumulator_value=0.5)
+
+    pair = Pair(rank, world, "cpu", adagrad)
+    if rank == 0:
+        pair.check_state()
+    seen = []
+    pair.optimizer.register_state_dict_post_hook(lambda _, saved: seen.append(copy.deepcopy(saved)))
+    pair.optimizer.register_load_state_dict_pre_hook(lambda _, saved: seen.append(copy.deepcopy(saved)))
+    pair.train(2).optimizer.load_state_dict(pair.optimizer.state_dict())
+    assert len(seen) == 2
+    for saved in seen:
+        assert_same_state(saved, pair.plain_optimizer.state_dict())
+    pair.train(1).check()
+
+
+def test_hooks_see_the_whole_state_and_state_from_before_the_first_step_is_kept(run):
+    run(2, hooks_and_early_state)
