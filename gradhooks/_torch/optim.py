@@ -1,6 +1,5 @@
 """The inside of `Optimizer.step`, and what Dynamo knows of a parameter."""
 
-import sys
 from collections.abc import Callable
 from inspect import unwrap
 from types import FunctionType
@@ -62,15 +61,6 @@ def is_held_in_cpp(parameter: torch.Tensor) -> bool:
 
 def has_alias(parameter: torch.Tensor) -> bool:
     return storage_owners(parameter) > _ALONE
-
-
-# Without these, no read is known to be guarded.
-next_node_number: Callable[[], int] = private("torch._C:_autograd._get_sequence_nr", lambda: sys.maxsize)
-
-
-@needs("torch.autograd.graph:Node._sequence_nr", otherwise=lambda node: -1)
-def node_number(node: Any) -> int:
-    return node._sequence_nr()
 
 
 make_tensor_without_memory = private("torch:Tensor._make_wrapper_subclass")

@@ -30,6 +30,7 @@ class Benchmark:
     out: Path | None = None
     batch: int | None = None
     """Samples on each rank. Unset: the workload's own number."""
+    optimizer: str = "sgd"
 
 
 def run(
@@ -55,7 +56,7 @@ def run_host_time(
             job = Job(
                 "host_time", workload, contenders, steps, "cuda", benchmark.compile, None, benchmark.batch
             )
-            measured = pool.run(job, progress)
+            measured = pool.run(dataclasses.replace(job, optimizer=benchmark.optimizer), progress)
             entry = results.summarize_host_time(workload, benchmark.ranks, contenders, measured)
             yield _setting(benchmark) | measured["machine"], entry
 
@@ -68,6 +69,7 @@ def _run_workload(
     job = Job(
         "time", workload, contenders, steps, benchmark.device, benchmark.compile, folder, benchmark.batch
     )
+    job = dataclasses.replace(job, optimizer=benchmark.optimizer)
     measured = pool.run(job, lambda text: progress(f"{workload}: {text}"))
     # On the host, the compiler's own memory would drown the contender's.
     if benchmark.memory and not (benchmark.compile and measured["machine"]["device"] == "cpu"):
@@ -95,6 +97,7 @@ def _setting(benchmark: Benchmark) -> dict[str, Any]:
         "ranks": benchmark.ranks,
         "link_bits_per_s": benchmark.rate,
         "compile": benchmark.compile,
+        "optimizer": benchmark.optimizer,
     }
 
 

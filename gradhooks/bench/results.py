@@ -20,7 +20,7 @@ def summarize(workload: str, contenders: Sequence[Contender], measured: dict[str
         "ddp": [row for row in rows if row["name"] == "ddp"],
         "best_ddp": exact_ddp,
         "best_fp16": [row for row in rows if row["kind"] == "ddp" and row["lossy"]],
-        "floor": [row for row in rows if row["kind"] == "floor"],
+        **{kind: [row for row in rows if row["kind"] == kind] for kind in ("zero", "fsdp2", "floor")},
     }
     best = {label: min(group, key=lambda row: row["median_ms"]) for label, group in rivals.items() if group}
     tolerance = max([WEIGHT_TOLERANCE, *(2 * row["weight_gap"] for row in exact_ddp)])

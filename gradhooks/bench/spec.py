@@ -22,6 +22,9 @@ HOST_TIME_WORKLOADS = ("gpt2", "resnet18", "tensors")
 HOST_TIME_CONTENDERS = ("floor", "ddp-25", "gradhooks")
 HOST_TIME_STEPS = 300
 DEFAULT_BUCKETS_MIB = (1, 4, 25)
+OPTIMIZERS = ("sgd", "adamw")
+ADAMW_CONTENDERS = ("floor", "ddp-25", "zero", "fsdp2", "gradhooks", "shard", "shard-overlap")
+_SHARDED = {"shard": {"shard": True}, "shard-overlap": {"shard": True, "overlap": True}}
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,9 @@ class Contender:
 
     name: str
     kind: str
-    """floor, ddp or gradhooks."""
+    """floor, ddp, zero, fsdp2 or gradhooks."""
     bucket_mib: int | None = None
-    """For ddp: this bucket size, with `gradient_as_bucket_view`. Unset: all of DDP's defaults."""
+    """For ddp and zero: this bucket size, with `gradient_as_bucket_view`. Unset: all of DDP's defaults."""
     lossy: bool = False
     """For ddp: with its fp16 hook. For gradhooks: the config has a codec."""
     config: dict[str, Any] = field(default_factory=dict)
@@ -57,6 +60,13 @@ class Job:
     run_folder: str | None = None
     """Where the contender named "gradhooks" keeps its telemetry."""
     batch: int | None = None
+    optimizer: str = "sgd"
+
+    @property
+    def updates_first(self) -> bool:
+        """Whether a timed step begins with the update, so that no gather can hide between two of them."""
+        overlaps = (contender.config.get("optimizer", {}).get("overlap") for contender in self.contenders)
+        return self.optimizer == "adamw" or any(overlaps)
 
 
 def ours(name: str, config: dict[str, Any]) -> Contender:
@@ -78,12 +88,18 @@ def choose_contenders(names: list[str], config: dict[str, Any]) -> list[Contende
 def _contender(name: str, config: dict[str, Any]) -> Contender:
     if name in ("gradhooks", "ours"):
         return ours("gradhooks", config)
-    if name in ("floor", "ddp"):
+    if name in _SHARDED:
+        return ours(name, config | {"optimizer": config.get("optimizer", {}) | _SHARDED[name]})
+    if name in ("floor", "ddp", "fsdp2"):
         return Contender(name, name)
+    if name == "zero":
+        return Contender(name, name, bucket_mib=25)
     family, _, size = name.partition("-")
     if family in ("ddp", "fp16") and size.isdecimal() and int(size) > 0:
         return Contender(name, "ddp", bucket_mib=int(size), lossy=family == "fp16")
-    advice = values.suggest(name, ["floor", "ddp", "ddp-4", "fp16-4", "gradhooks"])
+    advice = values.suggest(
+        name, ["floor", "ddp", "ddp-4", "fp16-4", "zero", "fsdp2", "gradhooks", *_SHARDED]
+    )
     raise ConfigError(f'--contenders: there is no "{name}". {advice} The number is any bucket size in MiB.')
 
 

@@ -11,6 +11,8 @@ _RIVALS = {
     "ddp": "default DDP",
     "best_ddp": "the best DDP",
     "best_fp16": "DDP's fp16 hook",
+    "zero": "ZeroRedundancyOptimizer",
+    "fsdp2": "FSDP2",
     "floor": "the floor",
 }
 
@@ -18,9 +20,10 @@ _RIVALS = {
 def print_setting(console: Console, setting: dict[str, Any]) -> None:
     hardware = setting["gpu"] or f"{setting['cores']} cores of {setting['cpu']}"
     link = f"a {setting['link_bits_per_s'] / 1e6:g} Mbit/s link" if setting["link_bits_per_s"] else "one host"
-    compiled = ", compiled" if setting["compile"] else ""
+    remarks = ", compiled" if setting["compile"] else ""
+    remarks += ", AdamW" if setting["optimizer"] == "adamw" else ""
     ranks = "1 rank" if setting["ranks"] == 1 else f"{setting['ranks']} ranks"
-    console.print(f"{ranks} on {link}; {hardware}; torch {setting['torch']}{compiled}")
+    console.print(f"{ranks} on {link}; {hardware}; torch {setting['torch']}{remarks}")
 
 
 def print_workload(console: Console, entry: dict[str, Any], plans: bool) -> None:
@@ -36,7 +39,7 @@ def print_workload(console: Console, entry: dict[str, Any], plans: bool) -> None
             f"{row['median_ms']:.1f}",
             "{:.1f}-{:.1f}".format(*row["quartiles_ms"]),
             _number(row["over_floor_ms"], "+.1f"),
-            _number(row["speedup"].get("ddp"), ".3f"),
+            _number(row["speedup"].get("ddp", row["speedup"].get("best_ddp")), ".3f"),
             *(_number(row[key], ".1f", 2**20) for key in memory.values()),
         )
     console.print(table)

@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 
 from gradhooks.bench.spec import Job
-from gradhooks.bench.trainer import Trainer
+from gradhooks.bench.trainer import Trainer, whole
 
 STEPS_PER_TURN = 3
 
 
 def measure(job: Job, device: torch.device, progress: Callable[[str], None]) -> dict[str, Any]:
     trainers = [Trainer(contender, job, device) for contender in job.contenders]
-    initial = {name: tensor.clone() for name, tensor in trainers[0].net.state_dict().items()}
+    initial = {name: whole(tensor).clone() for name, tensor in trainers[0].net.state_dict().items()}
     reference = next((t for t in trainers if t.contender.kind == "ddp" and not t.contender.lossy), None)
     for trainer in trainers:
         progress(f"warming up {trainer.contender.name}")
@@ -31,7 +31,7 @@ def measure(job: Job, device: torch.device, progress: Callable[[str], None]) -> 
         }
         for trainer, step_ms, gradient_gap in zip(trainers, times, gradient_gaps, strict=True)
     ]
-    sizes = [parameter.nbytes for parameter in trainers[0].net.parameters()]
+    sizes = [parameter.numel() * parameter.element_size() for parameter in trainers[0].net.parameters()]
     return {
         "parameters": len(sizes),
         "bytes": sum(sizes),
@@ -45,6 +45,7 @@ def _warm_up(trainer: Trainer, initial: dict[str, torch.Tensor]) -> None:
     for index in range(1, trainer.contender.warm_up):
         trainer.step(index)
     trainer.restore(initial)
+    trainer.optimizer.zero_grad()
     trainer.step(0)
     trainer.restore(initial)
 
@@ -73,7 +74,7 @@ def _gradient_gap(trainer: Trainer, reference: Trainer) -> float:
     gaps = []
     for theirs, ours in zip(reference.net.parameters(), trainer.net.parameters(), strict=True):
         assert theirs.grad is not None and ours.grad is not None  # every workload uses all its parameters
-        gaps.append((ours.grad - theirs.grad).norm() / (theirs.grad.norm() + 1e-12))
+        gaps.append((whole(ours.grad) - theirs.grad).norm() / (theirs.grad.norm() + 1e-12))
     return _worst(gaps, trainer.device)
 
 
@@ -83,7 +84,7 @@ def _weight_gap(trainer: Trainer, reference: Trainer, initial: dict[str, torch.T
     gaps = []
     for (name, theirs), ours in zip(reference.net.named_parameters(), trainer.net.parameters(), strict=True):
         rounding = 1e-5 * theirs.norm() + 1e-12  # all there is to a parameter that hardly moves
-        gaps.append((ours - theirs).norm() / ((theirs - initial[name]).norm() + rounding))
+        gaps.append((whole(ours) - theirs).norm() / ((theirs - initial[name]).norm() + rounding))
     return _worst(gaps, trainer.device)
 
 

@@ -11,8 +11,10 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from gradhooks._torch.dtensor import is_dtensor
 from gradhooks.bench import workloads
 from gradhooks.bench.spec import Contender, Job
+from gradhooks.optim.share import MASTER
 from gradhooks.parallel import DataParallel
 
 LEARNING_RATE = 1e-3
@@ -32,7 +34,7 @@ class Trainer:
         self.wrapper = _wrap(self.net, contender, job, device)
         os.environ.pop("GRADHOOKS_RUN_DIR", None)
         self.model = torch.compile(self.wrapper) if job.compile else self.wrapper
-        self.optimizer = torch.optim.SGD(self.net.parameters(), lr=LEARNING_RATE)
+        self.optimizer, self._updates_first = _optimizer(self.net, contender, job), job.updates_first
 
     def step(self, index: int) -> float:
         """Run one step, which all ranks begin together, and return this rank's time in ms."""
@@ -40,9 +42,12 @@ class Trainer:
         dist.barrier()
         self._synchronize()
         start = time.perf_counter()
+        if self._updates_first:
+            self.optimizer.step()
         self.optimizer.zero_grad()
         self.model(*batch).backward()
-        self.optimizer.step()
+        if not self._updates_first:
+            self.optimizer.step()
         self._synchronize()
         return (time.perf_counter() - start) * 1000
 
@@ -51,18 +56,60 @@ class Trainer:
         return [tensor.to(self.device) for tensor in self.net.batch(generator)]
 
     def restore(self, state: dict[str, torch.Tensor]) -> None:
-        """SGD has no state to restore. `load_state_dict` would take time quadratic in the layers."""
+        """Collective. `load_state_dict` would take time quadratic in the layers."""
         for name, tensor in self.net.state_dict().items():
-            tensor.copy_(state[name])
+            tensor.copy_(_placed_like(tensor, state[name]))
+        for own in getattr(self.optimizer, "optim", self.optimizer).state.values():
+            for key, value in own.items():
+                if key != MASTER:  # which follows its weight
+                    value.zero_()
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
 
-def _wrap(net: nn.Module, contender: Contender, job: Job, device: torch.device) -> nn.Module:
+def whole(tensor: Any) -> torch.Tensor:
+    """Collective for one of FSDP2's."""
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+
+
+def _placed_like(target: Any, tensor: torch.Tensor) -> torch.Tensor:
+    if not is_dtensor(target):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, target.device_mesh, target.placements)
+
+
+def _optimizer(net: nn.Module, contender: Contender, job: Job) -> torch.optim.Optimizer:
+    kind = torch.optim.AdamW if job.optimizer == "adamw" else torch.optim.SGD
+    options: dict[str, Any] = (
+        {"lr": 1e-4, "fused": True} if job.optimizer == "adamw" else {"lr": LEARNING_RATE}
+    )
+    if contender.kind == "zero":
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        return ZeroRedundancyOptimizer(net.parameters(), kind, **options)
+    return kind(net.parameters(), **options)
+
+
+def _fully_shard(net: workloads.Workload, device: torch.device) -> nn.Module:
+    """Block by block, so that its transfers overlap, and with the weights kept from forward to backward."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    for module in (*net.repeated_blocks(), net):
+        fully_shard(module, mesh=mesh, reshard_after_forward=False)
+    return net
+
+
+def _wrap(net: workloads.Workload, contender: Contender, job: Job, device: torch.device) -> nn.Module:
     if contender.kind == "floor":
         return net
+    if contender.kind == "fsdp2":
+        return _fully_shard(net, device)
     # All start from the same weights. DDP could not compare them where kernels are skipped.
     options: dict[str, Any] = {"init_sync": job.measure != "host_time"}
     options["device_ids"] = [device] if device.type == "cuda" else None

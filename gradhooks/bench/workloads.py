@@ -19,6 +19,11 @@ class Workload(nn.Module):
         """One rank's random inputs for one step. Their size is fixed, so that runs can be compared."""
         raise NotImplementedError
 
+    def repeated_blocks(self) -> list[nn.Module]:
+        """The units that FSDP2 gathers one by one."""
+        stacks = (stack for name, stack in self.named_modules() if name in ("blocks", "model.transformer.h"))
+        return [block for stack in stacks for block in stack.children()]
+
 
 class _Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:

@@ -14,7 +14,11 @@ if TYPE_CHECKING:
     from gradhooks.bench.driver import Benchmark
 
 _WORKLOADS = "Any of transformer, resnet18, tensors (the default three), gpt2 and distilgpt2, with commas."
-_CONTENDERS = "Any of floor, ddp, ddp-N (bucket views, N MiB), fp16-N (and its fp16 hook) and gradhooks."
+_CONTENDERS = (
+    "Any of floor, ddp, ddp-N (bucket views, N MiB), fp16-N (and its fp16 hook), zero, fsdp2, gradhooks, "
+    "shard and shard-overlap."
+)
+_OPTIMIZER = "sgd, or adamw, which brings in the contenders that shard its state."
 _HOST_TIME = "Measure what a step costs the host on the CUDA path, on GPUs or on the simulator."
 _VARIANT = "One more gradhooks contender, with these settings on top, such as 'overlap=false codec=bf16'."
 
@@ -41,6 +45,7 @@ def bench(
         int | None, Option(min=1, help="Samples on each rank, in place of the workload's.")
     ] = None,
     host_time: Annotated[bool, Option("--host-time", help=_HOST_TIME)] = False,
+    optimizer: Annotated[str, Option(help=_OPTIMIZER)] = "sgd",
 ) -> None:
     """Time gradhooks beside DDP and a floor that reduces nothing, interleaved in one run."""
     from gradhooks.bench import spec
@@ -50,10 +55,16 @@ def bench(
 
     if device.lower() not in (devices := ("auto", "cpu", "cuda")):
         raise ConfigError(f'--device: there is no "{device}". {values.suggest(device, devices)}')
+    if (optimizer := optimizer.lower()) not in spec.OPTIMIZERS:
+        raise ConfigError(
+            f'--optimizer: there is no "{optimizer}". {values.suggest(optimizer, spec.OPTIMIZERS)}'
+        )
     names = _names(contenders) or (["floor", "ddp", "gradhooks"] if hooks else [])
     if host_time:
         names = names or list(spec.HOST_TIME_CONTENDERS)
         workloads = workloads or list(spec.HOST_TIME_WORKLOADS)
+    if optimizer == "adamw":
+        names = names or list(spec.ADAMW_CONTENDERS)
     chosen = spec.choose_contenders(names, combine(config, settings or []))
     chosen += [spec.ours(v, combine(config, [*(settings or []), *v.split()])) for v in variants or ()]
     benchmark = Benchmark(
@@ -67,6 +78,7 @@ def bench(
         memory=memory and not hooks,
         out=out,
         batch=batch,
+        optimizer=optimizer,
     )
     _run_and_print(benchmark, host_time, plans, as_json)
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
+from gradhooks._torch import op_nodes
 from gradhooks._torch.autograd import is_accumulator
 from gradhooks._torch.ddp import active_ddp
-from gradhooks._torch.optim import next_node_number, node_number
 from gradhooks.reducer.backward_end import walk
 
 
@@ -27,7 +27,7 @@ class FirstReads:
     def note(self, parameter: torch.Tensor) -> None:
         """Its guard has been set off."""
         if id(parameter) not in self._judged and torch.is_grad_enabled() and active_ddp() is not None:
-            self._noted.setdefault(id(parameter), next_node_number())
+            self._noted.setdefault(id(parameter), op_nodes.next_number())
 
     def judge(self, roots: Collection[Node]) -> None:
         """With the graph of the forward that has just ended, if there is one."""
@@ -38,7 +38,8 @@ class FirstReads:
         for node in walk(roots):
             children: Any = (child for child, _ in node.next_functions)
             for key in (id(child.variable) for child in children if is_accumulator(child)):
-                earliest[key] = min(node_number(node), earliest.get(key, node_number(node)))
+                number = op_nodes.number(node)
+                earliest[key] = min(number, earliest.get(key, number))
         for key, number in noted.items():
             if earliest.get(key, -1) >= number:
                 self.order[key] = len(self.order)

@@ -17,10 +17,12 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 
+from gradhooks._torch.autograd import foreach_copy, unflatten
 from gradhooks.comm.cpu.arena import DIRECTORY, Arena, map_peer
 from gradhooks.comm.transport import POLL_SECONDS, ConnectionLost, Transport
 
@@ -129,6 +131,21 @@ def _close_all(descriptors: set[int]) -> None:
         os.close(descriptor)
 
 
+def _in_pieces(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Runs of their rows, each of `_PIECE_BYTES` at most unless one row is larger."""
+    runs: list[list[torch.Tensor]] = []
+    room = -1
+    for tensor in tensors:
+        rows = max(len(tensor) * _PIECE_BYTES // tensor.nbytes, 1) if tensor.nbytes > _PIECE_BYTES else 0
+        for part in tensor.split(rows) if rows else (tensor,):
+            if part.nbytes > room:
+                runs.append([])
+                room = _PIECE_BYTES
+            runs[-1].append(part)
+            room -= part.nbytes
+    return runs
+
+
 class SharedMemory(Transport):
     """`everyone` spans the job and `within` this host. `across` joins the owners of this rank's slice."""
 
@@ -140,6 +157,7 @@ class SharedMemory(Transport):
         self.name = "shared_memory" if self._one_host else f"shared_memory+{(across or everyone).name}"
         self._host, self._slices = host, slices
         self._everyone, self._within, self._across = everyone, within, across
+        self._trays: list[torch.Tensor] = []
         self._warned = False
 
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -168,7 +186,30 @@ class SharedMemory(Transport):
         self._everyone.all_gather(out, tensor)
 
     def all_gather_uneven(self, parts: Sequence[list[torch.Tensor]]) -> None:
-        self._everyone.all_gather_uneven(parts)
+        """On one host, each rank shows its part to the others a piece at a time, in two trays by turns."""
+        pieces = [_in_pieces(tensors) for tensors in parts] if self._one_host else []
+        if not pieces or any(run[0].nbytes > _PIECE_BYTES for runs in pieces for run in runs):
+            self._everyone.all_gather_uneven(parts)
+            return
+        if not self._trays:
+            trays = self._shared(2 * _PIECE_BYTES, torch.uint8, scratch=False)
+            self._trays = [] if trays is None else list(trays.split(_PIECE_BYTES))
+        dtype = next(filter(None, parts))[0].dtype
+        for runs in zip_longest(*pieces, fillvalue=[]):
+            # The neighbours had read this tray before they sent their last signal.
+            self._trays.reverse()
+            tray = self._trays[0].view(dtype) if self._trays else torch.empty(0)
+            if self._trays and runs[self.rank]:
+                foreach_copy(unflatten(tray, runs[self.rank]), runs[self.rank])
+            offset = self._host.arena.offset(tray)
+            signals = self._host.exchange(Signal(_PRIVATE if offset is None else offset))
+            if any(signal.offset == _PRIVATE for signal in signals):
+                self._everyone.all_gather_uneven(parts)
+                return
+            for theirs, run in zip(self._host.copies(tray, signals), runs, strict=True):
+                if run and theirs is not tray:
+                    foreach_copy(run, unflatten(theirs, run))
+        self._host.exchange(Signal())  # a rank that went on to close would take its trays with it
 
     def all_to_all(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
         self._everyone.all_to_all(out, tensor)
@@ -178,6 +219,7 @@ class SharedMemory(Transport):
 
     def close(self) -> None:
         self._host.close()
+        self._trays = []
 
     def _my_slice(self, numel: int, excused: int | None = None) -> tuple[int, int]:
         """Hosts may have unequal numbers of ranks. Those past the smallest host's count take nothing."""
