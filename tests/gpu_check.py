@@ -25,8 +25,9 @@ _MACHINE = (
 # Name, seconds and arguments to Python. What a stage does not use goes to the next.
 STAGES = [
     ("machine", 20, ["-c", _MACHINE]),
-    ("gradients", 150, [*_PYTEST, *(f"tests/core/test_{name}.py" for name in _GRADIENTS.split())]),
-    ("cuda", 150, [*_PYTEST, "tests/cuda"]),
+    ("gradients", 120, [*_PYTEST, *(f"tests/core/test_{name}.py" for name in _GRADIENTS.split())]),
+    ("cuda", 120, [*_PYTEST, "tests/cuda"]),
+    ("large-models", 60, [*_PYTEST, "tests/optim", "tests/core/test_weighted.py"]),
     ("step-time", 90, [*_BENCH, "-w", "gpt2,resnet18,tensors", "-c", "ddp-25,gradhooks", "--steps", "45"]),
     ("host-time", 60, [*_BENCH, "--host-time", "--steps", "60"]),
 ]

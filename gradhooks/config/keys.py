@@ -107,8 +107,8 @@ def _advice(key: str) -> str:
 def _nearest(section: str, leaf: str) -> str | None:
     def likeness(known: str) -> float:
         home, _, name = known.rpartition(".")
-        near = 0.15 * difflib.SequenceMatcher(None, section, home).ratio()
-        return difflib.SequenceMatcher(None, leaf, name).ratio() + near
+        near = difflib.SequenceMatcher(None, section, home).ratio()
+        return difflib.SequenceMatcher(None, leaf, name).ratio() + (0.15 * near if near > 0.5 else 0)
 
     nearest = max(KEYS | SECTIONS, key=likeness)
     return nearest if likeness(nearest) >= 0.65 else None

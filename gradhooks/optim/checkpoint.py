@@ -43,6 +43,19 @@ def whole_state(stepper: Stepper, lazily: bool) -> Iterator[None]:
         optimizer.state = own
 
 
+def on_their_devices(attributes: dict[str, Any]) -> dict[str, Any]:
+    """What `__getstate__` gave, with the state where a copy of the optimizer needs it."""
+    state = attributes["state"]
+    for group in attributes["param_groups"]:
+        on_host = () if group.get("fused") or group.get("capturable") else ("step",)
+        for parameter in filter(state.__contains__, group["params"]):
+            move = partial(torch.Tensor.to, device=parameter.device)
+            state[parameter] = {
+                k: v if k in on_host else map_tensors(move, v) for k, v in state[parameter].items()
+            }
+    return attributes
+
+
 def load_own_share(stepper: Stepper, load: Callable[[], None]) -> None:
     """`load` is torch's, with the whole state. The user's pre-hooks see that, and post-hooks the share."""
     optimizer = stepper.optimizer

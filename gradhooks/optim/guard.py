@@ -6,6 +6,7 @@ only if it has no alias, and a forward has been seen to set that off first. `ste
 """
 
 import copy
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, wraps
@@ -133,13 +134,15 @@ def _lift_all(*_: object) -> None:
 
 
 def _prepare() -> None:
-    """Dynamo would trace the subclass, and a CUDA graph reads memory with no call that could be seen."""
+    """Dynamo would trace the subclass."""
     internals.before_compiling(_lift_all)
-    _lift_before_replays()
+    _lift_before_replays_and_forks()
 
 
 @cache
-def _lift_before_replays() -> None:
+def _lift_before_replays_and_forks() -> None:
+    """A graph reads memory with no call that a guard could see, and a child has no thread that gathers."""
+    os.register_at_fork(before=_lift_all)
     original = torch.cuda.CUDAGraph.replay
 
     @wraps(original)

@@ -18,7 +18,7 @@ from gradhooks._torch import dtensor
 from gradhooks._torch.capture import never_compiled
 from gradhooks._torch.optim import decorate_state_making, decorate_step
 from gradhooks.errors import UnsupportedError
-from gradhooks.optim.checkpoint import load_own_share, whole_state
+from gradhooks.optim.checkpoint import load_own_share, on_their_devices, whole_state
 from gradhooks.optim.partial_tensor import is_distributed_checkpoint
 from gradhooks.optim.stepper import Stepper, parameters_of
 from gradhooks.reducer.precision import NarrowGradients
@@ -33,7 +33,12 @@ _stepping: set[int] = set()  # a subclass's step may call its base's
 def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
     # These have hooks only for each instance, and the first call may come before any step.
-    for name, decorator in (("state_dict", _whole), ("__getstate__", _whole), ("load_state_dict", _load)):
+    decorators: dict[str, Any] = {
+        "state_dict": _state_dict,
+        "__getstate__": _getstate,
+        "load_state_dict": _load,
+    }
+    for name, decorator in decorators.items():
         setattr(Optimizer, name, decorator(getattr(Optimizer, name)))
 
 
@@ -143,19 +148,28 @@ def _with_mixed_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _whole(method: Callable[[Optimizer], Any]) -> Callable[[Optimizer], Any]:
+def _state_dict(method: Callable[[Optimizer], Any]) -> Callable[[Optimizer], Any]:
     @wraps(method)
-    def with_whole_state(optimizer: Optimizer) -> Any:
+    def state_dict(optimizer: Optimizer) -> Any:
         stepper = getattr(optimizer, _STEPPER, None)
         if stepper is None:
             return method(optimizer)
-        lazily = method.__name__ == "state_dict" and any(
-            map(is_distributed_checkpoint, frames(sys._getframe()))
-        )
-        with whole_state(stepper, lazily):
+        with whole_state(stepper, lazily=any(map(is_distributed_checkpoint, frames(sys._getframe())))):
             return method(stepper.optimizer)
 
-    return with_whole_state
+    return state_dict
+
+
+def _getstate(method: Callable[[Optimizer], Any]) -> Callable[[Optimizer], Any]:
+    @wraps(method)
+    def getstate(optimizer: Optimizer) -> Any:
+        stepper = getattr(optimizer, _STEPPER, None)
+        if stepper is None:
+            return method(optimizer)
+        with whole_state(stepper, lazily=False):
+            return on_their_devices(method(stepper.optimizer))
+
+    return getstate
 
 
 def _load(method: Callable[[Optimizer, Any], None]) -> Callable[[Optimizer, Any], None]:

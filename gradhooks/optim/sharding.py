@@ -52,7 +52,7 @@ class Sharding:
                 zip(run, self._partition.split([sizes[n] for n in run]), strict=True) for run in buckets
             )
             pieces = {place: own for split in splits for place, own in split}
-        prefix = f"{replica.number}:" if replica.number else ""
+        prefix = f"{replica.number}:" if any(share.name in parameters for share in self.shares) else ""
         shares = [
             Share(parameter, prefix + name, pieces[place], self.comm.rank, config.master_weights)
             for place, (name, parameter) in enumerate(parameters.items())

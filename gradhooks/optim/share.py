@@ -38,7 +38,7 @@ def size_of(parameter: torch.Tensor) -> Size:
 @dataclass(eq=False)
 class Share:
     parameter: torch.Tensor
-    name: str  # unique in its process group
+    name: str  # unique in its `Sharding`
     pieces: list[Piece]
     rank: int
     wants_master: bool
@@ -64,6 +64,14 @@ class Share:
         return torch.Size(piece.rows if dim == self.dim else size for dim, size in enumerate(self.shape))
 
     # Stepping.
+
+    def check_form(self) -> None:
+        values = values_of(self.parameter) if self.is_split else None
+        if values is not None and (values.shape, outermost(values)) != (self.shape, self.dim):
+            raise UnsupportedError(
+                f"{self.name!r} has changed its shape or strides since it was divided among the ranks. "
+                "Make a new optimizer."
+            )
 
     def stand_in(self, state: State) -> torch.Tensor:
         """What the owner steps, with its gradient. That takes the master out of `state`."""

@@ -81,6 +81,8 @@ class Stepper:
         optimizer, shardings = self.optimizer, self.shardings
         for sharding in shardings:
             sharding.catch_up()
+            for share in sharding.shares:
+                share.check_form()
         rates = [group.get("lr") for group in optimizer.param_groups]
         only_makes_state = all(map(_is_zero, rates)) and not any(s.has_new_gradients() for s in shardings)
         for sharding in () if only_makes_state else shardings:
@@ -134,7 +136,7 @@ class Stepper:
         originals: list[dict[str, Any]] = [
             {key: group[key] for key in ("params", "param_names") if key in group} for group in groups
         ]
-        swapped: list[tuple[Share, torch.Tensor]] = []
+        swapped: dict[Share, torch.Tensor] = {}
 
         def stand_in(parameter: torch.Tensor) -> torch.Tensor | None:
             share = self.shares.get(id(parameter))
@@ -142,11 +144,11 @@ class Stepper:
                 return parameter
             if share.mine is None or parameter.grad is None:
                 return None
-            own = state.pop(parameter, {})
-            swapped.append((share, tensor := share.stand_in(own)))
-            if own:
-                state[tensor] = own
-            return tensor
+            if share not in swapped:  # a group may list it twice
+                swapped[share] = share.stand_in(own := state.pop(parameter, {}))
+                if own:
+                    state[swapped[share]] = own
+            return swapped[share]
 
         try:
             for group, original in zip(groups, originals, strict=True):
@@ -158,7 +160,7 @@ class Stepper:
         finally:
             for group, original in zip(groups, originals, strict=True):
                 group.update(original)
-            for share, tensor in swapped:
+            for share, tensor in swapped.items():
                 share.take_back(tensor, own := state.pop(tensor, {}))
                 if own:
                     state[share.parameter] = own

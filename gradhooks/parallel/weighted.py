@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 
 import torch
+from torch.overrides import get_default_nowrap_functions
 
 from gradhooks._torch.autograd import is_accumulator, without_subclasses
 from gradhooks._torch.capture import hidden_from_dynamo, never_compiled
@@ -89,10 +90,11 @@ class _Weighted(torch.autograd.Function):
         return scaled if isinstance(count, torch.Tensor) or count else None, None, None
 
 
-class WeightedLoss(torch.Tensor):
+class WeightedLoss(weighting.WeightedTensor):
     """It refuses to be joined with an unweighted term, whose gradient would come out at the wrong size."""
 
     @classmethod
+    @never_compiled
     def __torch_function__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with without_subclasses():
@@ -101,7 +103,8 @@ class WeightedLoss(torch.Tensor):
             else:
                 if torch.is_grad_enabled():
                     map_tensors(_unwrapped, (args, kwargs))
-                return map_tensors(_wrapped, function(*args, **kwargs))
+                result = function(*args, **kwargs)
+                return result if function in get_default_nowrap_functions() else map_tensors(_wrapped, result)
         return function(roots, *args[1:], **kwargs)
 
     def __format__(self, spec: str) -> str:

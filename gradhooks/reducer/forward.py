@@ -16,6 +16,7 @@ from gradhooks.reducer.buffers import signature
 from gradhooks.reducer.capture import check_capturable
 from gradhooks.reducer.fast_paths import OwnHook
 from gradhooks.reducer.replica import Replica
+from gradhooks.reducer.weighting import WeightedTensor
 
 _BYPASSED = (
     "They were updated {} times with no synchronised backward. Gradients from autograd.grad are not reduced: "
@@ -66,7 +67,8 @@ def after_forward(replica: Replica, output: Any, training: bool) -> Any:
         tensors = list(_tensors_in(output))
     roots = {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}
     replica.await_weights(roots)
-    for root in roots:
+    # A loss that was weighted inside the forward begins the pass itself, and must be the first to.
+    for root in {each.grad_fn for each in tensors if each.grad_fn and not isinstance(each, WeightedTensor)}:
         root.register_prehook(OwnHook(_output_reached, weakref.ref(replica)))
     if not replica.stale:
         replica.reducer.fast_paths.after_forward(roots, observing=replica.reducer.planner.profiling)

@@ -151,7 +151,7 @@ class Replica:
         self._has_unweighted_gradients = False
         if unweighted:
             own.restart()
-            if own.holds_any_gradient(self.reducer.parameters):
+            if self.in_pass or own.holds_any_gradient(self.reducer.parameters):
                 raise UnsupportedError(MIXED)
         own.begin(self.reducer.parameters, self.begin, count)
 

@@ -33,6 +33,10 @@ MIXED = (
 )
 
 
+class WeightedTensor(torch.Tensor):
+    """A weighted loss, or what was computed from such losses alone."""
+
+
 class Reached(Protocol):
     """A wrapper, as a weighted backward sees it."""
 

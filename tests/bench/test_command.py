@@ -16,6 +16,7 @@ BENCH = [sys.executable, "-m", "gradhooks", "bench", "--device", "cpu"]
 MIB = 1 << 20
 
 
+@pytest.mark.slow
 def test_one_run_gives_times_weights_memory_and_telemetry(tmp_path):
     options = ["-w", "tensors", "-c", "floor,ddp,gradhooks", "--steps", "4", "--batch", "5", "--json"]
     done = subprocess.run([*BENCH, *options, "--out", tmp_path / "run"], capture_output=True, text=True)
@@ -116,3 +117,28 @@ def test_without_the_right_to_make_namespaces_it_says_so(namespaces):
     command = ["setpriv", "--bounding-set=-sys_admin", *BENCH, "--link", "2gbit"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2 and "lacks the right" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
+def test_adamw_runs_beside_the_peers_that_shard():
+    contenders = "ddp-25,zero,fsdp2,shard-overlap"
+    options = [
+        "-w",
+        "tensors",
+        "--optimizer",
+        "AdamW",
+        "-c",
+        contenders,
+        "--steps",
+        "3",
+        "--no-memory",
+        "--json",
+    ]
+    done = subprocess.run([*BENCH, *options], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (entry,) = json.loads(done.stdout)["workloads"]
+    _, zero, fsdp2, ours = entry["contenders"]
+    assert ours["weights_match"] and max(zero["weight_gap"], fsdp2["weight_gap"]) < 0.01
+    assert [ours["speedup"][peer["name"]] for peer in (zero, fsdp2)] == [
+        peer["median_ms"] / ours["median_ms"] for peer in (zero, fsdp2)
+    ]

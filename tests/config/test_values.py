@@ -107,7 +107,7 @@ def test_keys_in_any_case_and_shorthands():
         ({"bucket_cap_mb": 25}, 'Did you mean "strategy.bucket_size"'),
         ({"compression": "int8"}, 'Did you mean "codec"'),
         ({"codec": {"type": "int8"}}, 'Did you mean "codec.name"'),
-        ({"zzz": 1}, "at the top are transport, overlap, strategy, codec, telemetry, watchdog"),
+        ({"zzz": 1}, "at the top are transport, overlap, reduce_dtype, strategy, codec, telemetry"),
         ({"codec": {"overlap": True}}, "above the first section"),
         ({"strategy": "sise"}, 'strategy.name: "sise" is not a strategy. Did you mean "size"'),
         ({"codec": "int4"}, 'Did you mean "int8"'),

@@ -82,6 +82,7 @@ def report_of(rank, absent):
         [-1],
         None,
         [1],
+        [rank % 2],
         9 - rank,
         {"4": [rank, f"weight {rank}", f"{1 << rank:x}", rank > 0]},
     )

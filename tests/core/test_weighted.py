@@ -244,3 +244,32 @@ def syncs(rank, world):
 @pytest.mark.gpu
 def test_a_count_on_the_device_never_syncs_the_host(run_nccl):
     run_nccl(2, syncs)
+
+
+class WeighsItself(Net):
+    """As a LightningModule's training step does."""
+
+    def forward(self, ids):
+        loss = super().forward(ids)
+        return {"loss": self.wrappers[0].weighted(loss, len(ids)) * 1, "plain": loss}
+
+
+def in_forward_or_compiled(rank, world, device):
+    model, plain = make(device)
+    torch.manual_seed(0)
+    net = WeighsItself().to(device, torch.float64)
+    net.wrappers = [inner := gradhooks.DataParallel(net)]
+    compiled = torch.compile(lambda ids: model.weighted(model(ids), len(ids)) * 1, backend="eager")
+    for wrapper, loss_of in ((inner, lambda ids: inner(ids)["loss"]), (model, compiled)):
+        for _ in range(2):
+            wrapper.zero_grad()
+            plain.zero_grad()
+            for size in (2 + rank, 7):
+                loss_of(torch.arange(size, device=device)).backward()
+            sizes = [size for each in range(world) for size in (2 + each, 7)]
+            plain(torch.cat([torch.arange(size, device=device) for size in sizes])).backward()
+            check(wrapper, plain)
+
+
+def test_inside_the_wrappers_forward_and_inside_a_compiled_function(run_on):
+    run_on(2, in_forward_or_compiled)

@@ -1,10 +1,12 @@
 """Each wait between streams, and each `record_stream`, is needed: without it the simulator finds a race."""
 
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
@@ -99,3 +101,26 @@ def test_without_any_one_there_is():
     for call in sorted(calls):
         with fresh_ranks(1) as ranks:
             assert "cudasim: race" in ranks.outcomes(_calls_made, call)[0].output, call
+
+
+def _reads_a_peers_state(rank, world, drops):
+    model = gradhooks.DataParallel(nn.Linear(8, 8).cuda(), config={"optimizer": {"shard": True}})
+    optimizer, original = torch.optim.Adam(model.parameters()), torch.cuda.Stream.wait_event
+
+    def unless_dropped(*args):
+        if not (drops and sys._getframe(1).f_code.co_filename.endswith("published.py")):
+            original(*args)
+
+    with mock.patch.object(torch.cuda.Stream, "wait_event", unless_dropped):
+        model(torch.ones(8, device="cuda")).sum().backward()
+        optimizer.step()
+        optimizer.state_dict()
+        time.sleep(0.5)
+
+
+@pytest.mark.parametrize("drops", [False, True])
+def test_a_peer_reads_the_optimizers_state_only_after_the_step(drops):
+    with fresh_ranks(2) as ranks:
+        outcomes = ranks.outcomes(_reads_a_peers_state, drops)
+    assert any("cudasim: race" in outcome.output for outcome in outcomes) == drops
+    assert drops or not any(outcome.error for outcome in outcomes)

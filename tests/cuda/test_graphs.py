@@ -177,3 +177,38 @@ def _graphed_module(rank, world, how):
 )
 def test_a_module_that_runs_as_graphs_gives_the_mean(run_nccl, how):
     run_nccl(2, _graphed_module, how, timeout=150)
+
+
+class WeightedTrainer(Trainer):
+    """A batch's count is how many of its values are positive."""
+
+    def step(self):
+        loss, count = self.model(self.input).square().mean(), (self.input > 0).sum()
+        if isinstance(self.model, gradhooks.DataParallel):
+            self.model.weighted(loss, count).backward()
+        else:
+            torch.distributed.all_reduce(total := count.clone())
+            (loss * count * torch.distributed.get_world_size() / total).backward()
+        self.optimizer.step()
+
+
+def _sharded_and_weighted(rank, world):
+    batches, net = [batch(rank, step) for step in range(12)], mlp().cuda()
+    theirs = WeightedTrainer(DistributedDataParallel(copy.deepcopy(net)), batches[0])
+    theirs.eager(batches)
+    model = gradhooks.DataParallel(net, config={"optimizer": {"shard": True, "overlap": True}})
+    ours = WeightedTrainer(model, batches[0])
+    ours.eager(batches[:3])
+    graph = ours.capture()
+    ours.replay(graph, batches[3:6])
+    ours.eager(batches[6:9])
+    ours.replay(graph, batches[9:])
+    torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
+    torch.cuda.synchronize()
+    torch.distributed.barrier()
+    states = [trainer.optimizer.state_dict()["state"] for trainer in (ours, theirs)]
+    torch.testing.assert_close(*states, check_device=False)
+
+
+def test_a_sharded_optimizer_and_a_weighted_loss_are_captured_too(run_nccl):
+    run_nccl(2, _sharded_and_weighted)

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -7,7 +8,9 @@ import pytest
 from tests.integrations.test_frameworks import ENV, EXAMPLES, needs
 from tests.ranks import Ranks
 
-STEPS, LENGTH = 3, 16
+STEPS, LENGTH = 4, 16
+GRADHOOKS = [sys.executable, "-m", "gradhooks"]
+pytestmark = [needs("accelerate", "transformers"), pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def download():
@@ -26,33 +29,52 @@ def download():
         huggingface_hub.hf_hub_download("distilbert/distilgpt2", name)
 
 
-def with_ddp(rank, world):
+def finetune(rank, world, options):
     from examples.finetune_distilgpt2 import finetune
 
-    return finetune(STEPS, LENGTH)
+    return finetune(STEPS, LENGTH, **options)
 
 
-@needs("accelerate", "transformers")
-@pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_an_unchanged_trainer_script_reaches_ddps_loss_and_gets_a_report(tmp_path):
+def with_ddp(world, **options):
+    with Ranks(world, ENV | {"HF_HUB_OFFLINE": "1", "LOCAL_WORLD_SIZE": str(world)}) as ranks:
+        return ranks.run(finetune, options, timeout=400)[0]
+
+
+def with_gradhooks(world, folder, *flags, **options):
+    launch = f"--launcher torchrun --device cpu --nproc-per-node {world} --env HF_HUB_OFFLINE=1 --replace-ddp"
+    options = {"steps": STEPS, "length": LENGTH, **options}
+    script = [EXAMPLES / "finetune_distilgpt2.py", *(f"--{key}={value}" for key, value in options.items())]
+    command = [*GRADHOOKS, "run", *launch.split(), *flags, "--out", folder, *script]
+    done = subprocess.run(command, cwd=folder.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "with gradhooks.DataParallel for GPT2LMHeadModel" in done.stderr
+    return json.loads(done.stdout.partition("[rank 0] losses:")[2].splitlines()[0])
+
+
+@pytest.fixture
+def checkpoints(tmp_path):
     try:
         download()
     except Exception as error:
         pytest.skip(f"cannot download distilbert/distilgpt2: {error}")
-    with Ranks(2, ENV | {"HF_HUB_OFFLINE": "1"}) as ranks:
-        expected = ranks.run(with_ddp, timeout=280)[0]
+    yield tmp_path / "checkpoints"
+    shutil.rmtree(tmp_path / "checkpoints", ignore_errors=True)  # a gigabyte each
 
-    gradhooks, folder = [sys.executable, "-m", "gradhooks"], tmp_path / "run"
-    flags = "--launcher torchrun --device cpu --nproc-per-node 2 --env HF_HUB_OFFLINE=1 --replace-ddp"
-    script = [EXAMPLES / "finetune_distilgpt2.py", f"--steps={STEPS}", f"--length={LENGTH}"]
-    command = [*gradhooks, "run", *flags.split(), "--out", folder, *script]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "with gradhooks.DataParallel for GPT2LMHeadModel" in done.stderr
-    losses = json.loads(done.stdout.partition("[rank 0] losses:")[2].splitlines()[0])
-    assert len(losses) == STEPS and losses == pytest.approx(expected, rel=1e-4)
 
-    assert (folder / "report.html").exists()
-    report = json.loads(subprocess.check_output([*gradhooks, "report", folder, "--json"]))
+def test_an_unchanged_trainer_script_reaches_ddps_loss_whole_or_sharded_and_resumes(tmp_path, checkpoints):
+    expected = with_ddp(2, save=str(checkpoints / "ddp"))
+    assert len(expected) == STEPS
+    assert with_gradhooks(2, tmp_path / "whole") == pytest.approx(expected, rel=1e-4)
+    assert (tmp_path / "whole" / "report.html").exists()
+    report = json.loads(subprocess.check_output([*GRADHOOKS, "report", tmp_path / "whole", "--json"]))
     assert (report["ranks"], report["steps"]) == (2, STEPS)
+
+    shard = "--set", "optimizer.shard=true"
+    losses = with_gradhooks(2, tmp_path / "sharded", *shard, save=checkpoints / "ours")
+    assert losses == pytest.approx(expected, rel=1e-4)
+    # The last step's loss follows from the optimizer's state as it was saved.
+    expected = with_ddp(3, resume=str(checkpoints / "ddp" / "checkpoint-2"))
+    losses = with_gradhooks(3, tmp_path / "resumed", *shard, resume=checkpoints / "ours" / "checkpoint-2")
+    assert len(losses) == STEPS and losses == pytest.approx(expected, rel=1e-4)
+    report = json.loads(subprocess.check_output([*GRADHOOKS, "report", tmp_path / "resumed", "--json"]))
+    assert (report["ranks"], report["steps"]) == (3, 2) and report["gather_ms"] > 0

@@ -57,6 +57,11 @@ def hugging_face(rank, world, folder):
     ours = with_accelerate.train(accelerator)
     theirs = with_accelerate.train(accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2))
     assert_same_training(ours, theirs, steps=16)
+    config = LAYER | {"optimizer": {"shard": True, "overlap": True}}
+    sharded = with_accelerate.train(
+        Accelerator(cpu=True, gradient_accumulation_steps=2, gradhooks_config=config)
+    )
+    assert_same_training(sharded, theirs, steps=16)
     assert accelerator.unwrap_model(ours) is ours.module
     assert accelerator.prepare(ours) is ours
     for preparer in (accelerator, accelerate.Accelerator(cpu=True)):
@@ -100,6 +105,10 @@ def with_lightning(rank, world):
         assert_same_training(ours, theirs, steps)
     static = wrapper_after(GradhooksStrategy(gradhooks_config=LAYER, static_graph=True), manual=True)
     assert_same_training(static, theirs, steps)
+    sharded = LAYER | {"optimizer": {"shard": True, "overlap": True}}
+    assert_same_training(
+        wrapper_after(GradhooksStrategy(gradhooks_config=sharded), manual=True), theirs, steps
+    )
     runpy.run_path(str(EXAMPLES / "with_lightning.py"), run_name="__main__")
 
 

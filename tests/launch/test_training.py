@@ -63,6 +63,7 @@ def test_a_restart_resumes_from_the_checkpoint(launcher, fault, notice, start, w
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 @pytest.mark.skipif(not can_isolate(), reason="needs the right to make namespaces")
 def test_the_demo_learns_and_addresses_nothing_but_loopback(start, work):
     """On a host with no network. Its /etc/hosts lacks ::1, which would send torch to DNS."""

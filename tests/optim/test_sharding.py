@@ -264,9 +264,8 @@ def outside_and_rewrapped(rank, world, device):
     pair.optimizer, pair.plain_optimizer = adamw(pair.net), adamw(pair.plain)
     pair.train(2).check()
     assert_same(pair.net.loose, pair.plain.loose)
-    assert_same(
-        copy.deepcopy(pair.optimizer).state_dict()["state"], pair.plain_optimizer.state_dict()["state"]
-    )
+    twins = [copy.deepcopy(optimizer) for optimizer in (pair.optimizer, pair.plain_optimizer)]
+    torch.testing.assert_close(*(twin.state_dict()["state"] for twin in twins))  # on the same devices
 
 
 def test_parameters_outside_the_wrapper_a_new_wrapper_and_a_new_optimizer(run_on):
@@ -334,3 +333,15 @@ def stale_graph(rank, world):
 
 def test_a_graph_that_saved_the_old_weights_raises_on_every_rank(run):
     run(2, stale_graph)
+
+
+def listed_twice_and_resized(rank, world):
+    pair = Pair(rank, world, "cpu", lambda net: torch.optim.Adam([*net.parameters(), net.table.weight]))
+    pair.train(3).check()
+    pair.net.table.weight.data = torch.ones(120, 12, dtype=torch.float64)
+    with pytest.raises(gradhooks.UnsupportedError, match=r"'table.weight' has changed its shape"):
+        pair.optimizer.step()
+
+
+def test_a_parameter_that_is_listed_twice_or_resized(run):
+    run(2, listed_twice_and_resized)

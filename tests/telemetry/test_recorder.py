@@ -90,7 +90,9 @@ def test_stats_are_medians_and_means_of_recent_steps_and_need_no_folder():
     for number in range(500):
         one.emit(step(number, end=900.0 if number < 400 or number % 10 == 0 else 100.0))
     parts = dict(before_forward_ms=10, forward_ms=25, backward_ms=40, exposed_ms=25, exposed_share=0.25)
-    parts |= dict(mean_step_ms=180, p99_step_ms=900, input_ms=10, optimizer_ms=0, collective_ms=0)
+    parts |= dict(
+        mean_step_ms=180, p99_step_ms=900, input_ms=10, optimizer_ms=0, collective_ms=0, gather_ms=0
+    )
     assert one.stats() == dict(
         steps=500, nonfinite=0, overflows=0, step_ms=100, **parts, buckets=2, bytes=2007
     )
@@ -150,6 +152,7 @@ def test_a_million_steps_stay_under_100_mb_whatever_is_emitted(tmp_path):
     wide = dict.fromkeys(("forward_start", "forward_end", "backward_start", "backward_end"), 9999999.999)
     record = step(0, buckets=1, end=9999999.999, name=padding[:4000]) | wide | {"contention_ms": 9999999.999}
     record |= dict.fromkeys(("input_ms", "optimizer_ms", "gc_ms"), 9999999.999)
+    record |= {"gather_ms": [9999999.999] * 3}
     record |= {"collective_ms": [9999999.999] * 3, "places": {"forward": ["line", padding[:200]]}}
     nonfinite = {"kind": "nonfinite", "parameter": padding}
     for number in range(1_000_000):
