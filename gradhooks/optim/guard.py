@@ -7,7 +7,6 @@ only if it has no alias, and a forward has been seen to set that off first. `ste
 
 import copy
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, wraps
 from typing import Any
@@ -44,7 +43,8 @@ class Guard:
 
     def watch(self, parameters: Sequence[torch.Tensor]) -> bool:
         """Guard these. True if a forward has been seen to read each."""
-        _prepare()
+        internals.before_compiling(_lift_all)  # Dynamo would trace the subclass
+        _lift_before_graphs_and_forks()
         for parameter in parameters:
             parameter.__class__, _guards[id(parameter)] = _Guarded, self
         self._parameters += parameters
@@ -52,15 +52,9 @@ class Guard:
 
     def wait(self) -> None:
         """Put the caller's next work after the gather."""
-        stream = self._work.stream
-        if (key := stream.current_key()) in self._has_waited:
-            return
-        if stream.clock.is_capturing():  # a capture cannot wait for work from outside it
-            while stream.oldest() is not None:
-                time.sleep(0.001)
-        else:
+        if (key := self._work.stream.current_key()) not in self._has_waited:
             loop.timed_wait("gather", self._work.wait)
-        self._has_waited.add(key)
+            self._has_waited.add(key)
 
     def lift(self) -> None:
         self.wait()
@@ -133,21 +127,18 @@ def _lift_all(*_: object) -> None:
         guard.lift()
 
 
-def _prepare() -> None:
-    """Dynamo would trace the subclass."""
-    internals.before_compiling(_lift_all)
-    _lift_before_replays_and_forks()
-
-
 @cache
-def _lift_before_replays_and_forks() -> None:
-    """A graph reads memory with no call that a guard could see, and a child has no thread that gathers."""
+def _lift_before_graphs_and_forks() -> None:
+    """A capture cannot wait for earlier work, no guard sees a replay, and a child gathers nothing."""
     os.register_at_fork(before=_lift_all)
-    original = torch.cuda.CUDAGraph.replay
+    for name in ("capture_begin", "replay"):
+        setattr(torch.cuda.CUDAGraph, name, _after_lifting(getattr(torch.cuda.CUDAGraph, name)))
 
-    @wraps(original)
-    def replay(self: torch.cuda.CUDAGraph) -> None:
+
+def _after_lifting(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
         _lift_all()
-        original(self)
+        return method(*args, **kwargs)
 
-    torch.cuda.CUDAGraph.replay = replay  # type: ignore[method-assign]
+    return call

@@ -1,7 +1,6 @@
 """Each wait between streams, and each `record_stream`, is needed: without it the simulator finds a race."""
 
 import sys
-import time
 from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
@@ -114,13 +113,14 @@ def _reads_a_peers_state(rank, world, drops):
     with mock.patch.object(torch.cuda.Stream, "wait_event", unless_dropped):
         model(torch.ones(8, device="cuda")).sum().backward()
         optimizer.step()
-        optimizer.state_dict()
-        time.sleep(0.5)
+        if rank == 0:
+            optimizer.state_dict()
+        model._replica().comm.control.all_gather_object("the end", 0)
 
 
 @pytest.mark.parametrize("drops", [False, True])
 def test_a_peer_reads_the_optimizers_state_only_after_the_step(drops):
-    with fresh_ranks(2) as ranks:
+    with fresh_ranks(2, CUDASIM_LAG_MS="60000") as ranks:  # or the host would soon see that the step is done
         outcomes = ranks.outcomes(_reads_a_peers_state, drops)
     assert any("cudasim: race" in outcome.output for outcome in outcomes) == drops
     assert drops or not any(outcome.error for outcome in outcomes)

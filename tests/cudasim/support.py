@@ -10,8 +10,8 @@ ONLY_SIMULATED = [
 ]
 
 
-def fresh_ranks(world, backend="nccl"):
-    return Ranks(world, {"TEST_BACKEND": backend, "TEST_GPU": "{rank}"})
+def fresh_ranks(world, backend="nccl", **env):
+    return Ranks(world, {"TEST_BACKEND": backend, "TEST_GPU": "{rank}", **env})
 
 
 def alone(function, *args):
