@@ -69,7 +69,9 @@ def _name_is_loopback() -> bool:
 
 
 def _default_route() -> str | None:
+    """Its interface. A cluster's private network may have none, and then the only other will do."""
     with suppress(OSError):
-        routes = (line.split() for line in Path("/proc/net/route").read_text().splitlines())
-        return next((route[0] for route in routes if route[1] == "00000000"), None)
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
+        only = routes[0][0] if len({route[0] for route in routes}) == 1 else None
+        return next((route[0] for route in routes if route[1] == "00000000"), only)
     return None

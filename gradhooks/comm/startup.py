@@ -5,11 +5,12 @@ import os
 import torch
 import torch.distributed as dist
 
+from gradhooks.comm import launchers
 from gradhooks.errors import GradhooksError
 
 
 def init(backend: str | None = None) -> torch.device:
-    """Join the job that torchrun or `gradhooks run` started, and return this rank's device.
+    """Join the job that torchrun, `gradhooks run`, srun or mpirun started, and return this rank's device.
 
     The backend is NCCL with CUDA and Gloo without. With no launcher, the job is this one process. A process
     group that is already running is kept.
@@ -18,10 +19,11 @@ def init(backend: str | None = None) -> torch.device:
         backend = (
             dist.get_backend_config()
         )  # a group that was started with no backend has one for each device
-    backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
+    job = None if dist.is_initialized() else launchers.set_torchruns_variables()
+    backend = backend or _default_backend()
     device = _claim_gpu() if "nccl" in backend.lower() and torch.cuda.is_available() else torch.device("cpu")
     if not dist.is_initialized():
-        store, rank, world = _rendezvous()
+        store, rank, world = _rendezvous(job)
         dist.init_process_group(backend, store=store, rank=rank, world_size=world)
     return device
 
@@ -30,6 +32,19 @@ def nccl_as_own_host(name: str) -> dict[str, str]:
     """Variables that make NCCL treat this rank as a separate host, which it reaches only by sockets."""
     off = dict.fromkeys(("NCCL_IB_DISABLE", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"), "1")
     return {"NCCL_HOSTID": name, "NCCL_NET": "Socket", **off}
+
+
+def _default_backend() -> str:
+    if torch.cuda.is_available():
+        return "nccl"
+    if assigned := launchers.assigned_gpus():
+        build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+        raise GradhooksError(
+            f"this rank was given GPUs ({assigned}), and torch {torch.__version__}, which is built {build}, "
+            "cannot use them. Install a build that fits this host's driver. To train on CPU, set "
+            "CUDA_VISIBLE_DEVICES to nothing, or call gradhooks.init('gloo')."
+        )
+    return "gloo"
 
 
 def _claim_gpu() -> torch.device:
@@ -44,7 +59,7 @@ def _claim_gpu() -> torch.device:
     return torch.device("cuda", index)
 
 
-def _rendezvous() -> tuple[dist.Store, int, int]:
+def _rendezvous(job: str | None) -> tuple[dist.Store, int, int]:
     missing = [
         name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)
     ]
@@ -56,9 +71,7 @@ def _rendezvous() -> tuple[dist.Store, int, int]:
             f"WORLD_SIZE is set, but not {', '.join(missing)}. Start with torchrun or `gradhooks run`."
         )
     store, rank, world = next(dist.rendezvous("env://"))
-    # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
-    return (
-        dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store),
-        rank,
-        world,
-    )
+    # torchrun's store outlives a restart, and still holds the addresses of the ranks that died. Two jobs of a
+    # scheduler may come to the same port, and their ranks must never meet.
+    prefix = job or f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    return dist.PrefixStore(prefix, store), rank, world

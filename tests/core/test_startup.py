@@ -1,11 +1,13 @@
 """`gradhooks.init()`'s errors, and the interface that hosts meet on."""
 
+import os
 import socket
 
 import pytest
+import torch
 
 import gradhooks
-from gradhooks.comm import addresses
+from gradhooks.comm import addresses, launchers, startup
 
 
 def test_half_of_torchruns_variables_is_an_error(monkeypatch):
@@ -33,3 +35,88 @@ def test_the_interface_between_hosts(monkeypatch, env, address, expected):
     monkeypatch.setattr(socket, "gethostbyname", lambda name: address)
     monkeypatch.setattr(addresses, "_default_route", lambda: "default0")
     assert addresses.choose_interface() == expected
+
+
+SRUN = {
+    "SLURM_JOB_ID": "812",
+    "SLURM_STEP_ID": "0",
+    "SLURM_PROCID": "6",
+    "SLURM_LOCALID": "0",
+    "SLURM_NODEID": "3",
+    "SLURM_STEP_NUM_TASKS": "7",
+    "SLURM_STEP_TASKS_PER_NODE": "2(x3),1",
+    "SLURM_STEP_NODELIST": "rack[1-2]-gpu[07-08,12],cpu1",
+}
+MPIRUN = {
+    "OMPI_COMM_WORLD_RANK": "0",
+    "OMPI_COMM_WORLD_SIZE": "4",
+    "OMPI_COMM_WORLD_LOCAL_RANK": "0",
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "2",
+    "PMIX_RANK": "0",
+}
+
+
+def variables_from(monkeypatch, environ):
+    monkeypatch.setattr(os, "environ", environ := {"GLOO_SOCKET_IFNAME": "lo", **environ})
+    launchers.set_torchruns_variables()
+    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"
+    return " ".join(environ.get(name, "-") for name in names)
+
+
+@pytest.mark.parametrize(
+    ("environ", "expected"),
+    [
+        (SRUN, "6 7 0 1 rack1-gpu07"),
+        (SRUN | {"PMI_RANK": "6", "WORLD_SIZE": "7", "RANK": "", "MASTER_ADDR": "head"}, "6 7 0 1 head"),
+        (SRUN | {"RANK": "49", "WORLD_SIZE": "56"}, "49 56 - - -"),
+        (SRUN | {"RANK": "2", "WORLD_SIZE": "7", "TORCHELASTIC_RUN_ID": "a"}, "2 7 - - -"),
+        (SRUN | {"WORLD_SIZE": "1"}, "- 1 - - -"),
+        (SRUN | MPIRUN | {"OMPI_COMM_WORLD_RANK": "1", "SLURM_JOB_NODELIST": "n[3-4]"}, "1 4 0 2 n3"),
+        (MPIRUN | {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, "0 4 0 4 127.0.0.1"),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, "- - - - -"),
+        ({"PMI_RANK": "0", "PMI_SIZE": "1"}, "- - - - -"),
+        ({"RANK": "0", "LOCAL_RANK": "0"}, "0 - 0 - -"),
+    ],
+)
+def test_a_launchers_variables_become_torchruns(monkeypatch, environ, expected):
+    assert variables_from(monkeypatch, environ) == expected
+
+
+@pytest.mark.parametrize(
+    ("environ", "message"),
+    [
+        (SRUN | {"RANK": "0", "WORLD_SIZE": "7"}, "RANK is 0, but srun started this process as rank 6"),
+        (SRUN | {"WORLD_SIZE": "8"}, "WORLD_SIZE is 8"),
+        (SRUN | {"SLURM_PTY_PORT": "1"}, "srun --pty"),
+        (SRUN | {"SLURM_PROCID": ""}, "SLURM_PROCID is ''"),
+        (SRUN | {"MPI_LOCALRANKID": "0"}, "MPICH's or Intel's"),
+        (MPIRUN, "which host rank 0 is on"),
+        (MPIRUN | {"OMPI_MCA_orte_hnp_uri": "1.0;tcp://192.0.2.1:5"}, "which host rank 0 is on"),
+        ({"PMI_RANK": "0", "PMI_SIZE": "2"}, "PMI_RANK is set"),
+        ({"RANK": "3"}, "RANK is set"),
+    ],
+)
+def test_a_launcher_that_is_not_understood_is_an_error(monkeypatch, environ, message):
+    with pytest.raises(gradhooks.GradhooksError, match=message):
+        variables_from(monkeypatch, environ)
+
+
+@pytest.mark.parametrize(
+    ("environ", "raises"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "0,1"}, True),
+        ({"CUDA_VISIBLE_DEVICES": "GPU-8f6d"}, True),
+        ({"SLURM_GPUS_ON_NODE": "8"}, True),
+        ({"SLURM_GPUS_ON_NODE": "8", "CUDA_VISIBLE_DEVICES": ""}, False),
+        ({"CUDA_VISIBLE_DEVICES": "-1"}, False),
+        ({"CUDA_VISIBLE_DEVICES": "NoDevFiles"}, False),
+    ],
+)
+def test_gpus_that_torch_cannot_use_never_give_a_silent_cpu_run(monkeypatch, environ, raises):
+    monkeypatch.setattr(os, "environ", environ)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    if raises:
+        with pytest.raises(gradhooks.GradhooksError, match=r"was given GPUs .* cannot use them"):
+            gradhooks.init()
+    else:
+        assert startup._default_backend() == "gloo"

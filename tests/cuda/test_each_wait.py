@@ -113,9 +113,11 @@ def _reads_a_peers_state(rank, world, drops):
     with mock.patch.object(torch.cuda.Stream, "wait_event", unless_dropped):
         model(torch.ones(8, device="cuda")).sum().backward()
         optimizer.step()
-        if rank == 0:
-            optimizer.state_dict()
-        model._replica().comm.control.all_gather_object("the end", 0)
+        try:
+            if rank == 0:
+                optimizer.state_dict()
+        finally:
+            model._replica().comm.control.all_gather_object("the end", 0)
 
 
 @pytest.mark.parametrize("drops", [False, True])
