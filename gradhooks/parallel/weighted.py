@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import chain
 from numbers import Real
 from typing import Any
 
@@ -56,9 +57,11 @@ def _prepare(state: WrapperState, replica: Replica, loss: torch.Tensor, count: C
     """In the first step only, since it walks the graph."""
     own = replica.weighting()
     nodes: Any = walk([loss.grad_fn] if loss.grad_fn else [])
-    for leaf in (node.variable for node in nodes if is_accumulator(node)):
-        if isinstance(leaf, torch.nn.Parameter) and find_wrapper_hook(leaf) is None:
-            own.outside[leaf] = True
+    for leaf in chain((node.variable for node in nodes if is_accumulator(node)), replica.all_parameters()):
+        if hook := find_wrapper_hook(leaf):
+            own.is_alone &= hook.owner is replica
+        elif isinstance(leaf, torch.nn.Parameter) and leaf.requires_grad:
+            own.outside[leaf], own.is_alone = True, False
     synchronised = replica.sync_pending or state.require_backward_grad_sync
     if synchronised and state.group_reducer.join is None and not replica.comm.is_capturing():
         replica.comm.control.offer([replica.number, "weighting"], partial(own.agree_on_unit, count))

@@ -150,8 +150,10 @@ class BackwardPass:
             comm.fail(error)
             raise
         factor = comm.world / (comm.world - len(report.joined)) if divide_by_active else 1.0
-        for _, module in self._in_order() if sets_gradients else ():
-            module.finish_grad_sync(factor)
+        for _, module in self._in_order():
+            module.read_counts()
+            if sets_gradients:
+                module.finish_grad_sync(factor)
         self.phase = Phase.DONE
 
     def _exchange_reports(self) -> RankReport:

@@ -32,6 +32,7 @@ class ModuleBackward:
         self._unused: set[int] = set()  # the slots that no rank had a gradient for
         self.weighted: list[int] = [] if joined else [_how_weighted(replica)]
         self._weighting: weighting.Weighting | None = None  # once the ranks know that this step is weighted
+        self._by_items: torch.Tensor | None = None  # turns the mean over ranks into that over items
         review.backward_began()
         for channel in reducer.channels.values():
             channel.stream.note_producer()  # claiming may write the buffer
@@ -95,6 +96,10 @@ class ModuleBackward:
         if self._buffers and len(report.buffers) == 1:
             self._replica.buffer_sync.send(self._buffers, root)
 
+    def read_counts(self) -> None:
+        """With all transfers waited for. Even if backward has raised, since all ranks must keep one unit."""
+        self._by_items = self._weighting.factor() if self._weighting else None
+
     def finish_grad_sync(self, factor: float) -> None:
         """With all transfers waited for, put each mean in `.grad`. One that no rank had stays None."""
         reducer, unused = self._reducer, self._unused
@@ -107,7 +112,7 @@ class ModuleBackward:
             parameters[number].grad = views[number]
         for number, grad in whole.items():
             parameters[number].grad = grad
-        by_items = self._weighting.factor() if self._weighting else None
+        by_items = self._by_items
         if by_items is not None:
             apart = [grad for number, grad in whole.items() if grad is not views[number]]
             scale_all([*reducer.buffer.flat(), *apart], by_items)

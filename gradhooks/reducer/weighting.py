@@ -61,10 +61,13 @@ class Weighting:
         self._is_synchronised = False  # the latest weighted backward
         self._own: Sequence[torch.Tensor] = ()  # the parameters that the wrapper reduces
         self.outside = WeakIdKeyDictionary()  # those of no wrapper that the loss depends on
+        self.is_alone = True  # nothing else that the loss reaches could be reduced in a local backward
         self._reached: dict[Reached, list[torch.Tensor]] = {}  # by this accumulation, with their parameters
         self._masks: dict[int, RemovableHandle] = {}
         self._backwards = 0
         self._counted: Count = 0.0  # in the running backward
+        self._is_empty: bool | torch.Tensor = False  # whether that is 0
+        self._totals: torch.Tensor  # over ranks: the counts, the units, and how many are active
         self._factor: torch.Tensor | None = None
 
     def restart(self) -> None:
@@ -103,7 +106,8 @@ class Weighting:
             self._end_with_backward()
         with plain_torch():
             if not self.has_common_unit:
-                self._next_unit.copy_(_power_of_two((self._count + count) * (not synchronised)))
+                is_private = self.is_alone and not synchronised  # or else it must be the same on all ranks
+                self._next_unit.copy_(_power_of_two((self._count + count) * is_private))
                 self.has_common_unit = synchronised
             if not self._uses_common_unit:
                 scale_all(earlier, self._unit / self._next_unit)
@@ -182,23 +186,27 @@ class Weighting:
 
     @hidden_from_dynamo
     def _masked(self, grad: torch.Tensor | None) -> torch.Tensor | None:
-        if grad is None or self._is_empty is False:
+        empty = self._is_empty
+        if grad is None or empty is False:
             return None
-        empty = torch.as_tensor(self._is_empty).to(grad.device) if self._is_empty is not True else None
-        zero = torch.zeros_like if empty is None else partial(torch.masked_fill, mask=empty, value=0)
+
+        def zero(values: torch.Tensor) -> torch.Tensor:
+            return (
+                torch.zeros_like(values) if empty is True else values.masked_fill(empty.to(values.device), 0)
+            )
+
         if grad.is_sparse:
             indices, values = sparse_parts(grad)
             return torch.sparse_coo_tensor(indices, zero(values), grad.shape, check_invariants=False)
-        return (
-            dtensor.distributed_like(grad, zero(dtensor.local(grad)))
-            if dtensor.is_dtensor(grad)
-            else zero(grad)
-        )
+        if dtensor.is_dtensor(grad):
+            return dtensor.distributed_like(grad, zero(dtensor.local(grad)))
+        return zero(grad)
 
     @hidden_from_dynamo
-    def _end(self) -> None:
-        if any(wrapper.in_pass for wrapper in self._reached):  # another process group's ends later
-            self._end_with_backward()
+    def _end(self, is_last: bool) -> None:
+        """It goes behind the end callbacks that were queued after it, such as another wrapper's or DDP's."""
+        if not is_last or any(wrapper.in_pass for wrapper in self._reached):
+            self._end_with_backward(is_last=True)
             return
         self.abandon()
         with plain_torch():
@@ -208,8 +216,8 @@ class Weighting:
                 return
             self._left = [(p, version(p.grad)) for p in self._own if p.grad is not None]
 
-    def _end_with_backward(self) -> None:
-        at_end_of_backward(self._end, partial(self._raised, self._backwards))
+    def _end_with_backward(self, is_last: bool = False) -> None:
+        at_end_of_backward(partial(self._end, is_last), partial(self._raised, self._backwards))
 
     def _raised(self, backward: int) -> None:
         """A device's autograd thread may get here only after the loop has gone on."""

@@ -273,3 +273,43 @@ def in_forward_or_compiled(rank, world, device):
 
 def test_inside_the_wrappers_forward_and_inside_a_compiled_function(run_on):
     run_on(2, in_forward_or_compiled)
+
+
+def one_rank_raises(rank, world, device):
+    model, plain = make(device)
+    for step in range(12):
+        sizes = [4 ** (step % 3) + each for each in range(world)]
+        model.zero_grad()
+        plain.zero_grad()
+        loss = model.weighted(model(torch.arange(sizes[rank], device=device)), sizes[rank])
+        if step % 2:
+            handle = model.module.table.weight.register_hook(lambda grad: 1 / rank and None)
+            with handle, pytest.raises((ZeroDivisionError, gradhooks.BackwardError)):
+                loss.backward()
+            model._gradhooks.group_reducer.await_failed_backward()
+            continue
+        loss.backward()
+        plain(torch.cat([torch.arange(size, device=device) for size in sizes])).backward()
+        check(model, plain)
+
+
+def test_the_loop_goes_on_after_a_backward_that_raised(run_on):
+    run_on(2, one_rank_raises)
+
+
+def others_synchronise_alone(rank, world, device):
+    """A second wrapper and a DDP reduce each micro-batch, while the one that weights does not."""
+    for kind in (gradhooks.DataParallel, nn.parallel.DistributedDataParallel):
+        torch.manual_seed(0)
+        parts = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)).to(device, torch.float64)
+        plain, model, other = copy.deepcopy(parts), gradhooks.DataParallel(parts[1]), kind(parts[0])
+        data = [torch.randn(2 + 30 * each, 3, dtype=torch.float64).to(device) for each in range(world)]
+        for number, x in enumerate(data[rank].chunk(2)):
+            with nullcontext() if number else model.no_sync():
+                model.weighted(model(other(x)).square().mean(), len(x)).backward()
+        plain(torch.cat(data)).square().mean().backward()
+        check(parts, plain)
+
+
+def test_other_wrappers_may_synchronise_when_this_one_does_not(run_on):
+    run_on(2, others_synchronise_alone)
