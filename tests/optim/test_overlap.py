@@ -160,8 +160,9 @@ def aliases(rank, world, device):
     early = {net: net.layers[1].bias.detach() for net in twins.nets}
     twins.step(lambda net: early[net].clone())
     assert twins.pending().count(False) == 1
-    scripted = {net: torch.jit.script(net.layers[3]) for net in twins.nets} if device == "cpu" else {}
-    twins.step(lambda net: scripted[net](twins.x).detach() if scripted else None)
+    if device == "cpu" and hasattr(torch.jit, "script"):
+        scripted = {net: torch.jit.script(net.layers[3]) for net in twins.nets}
+        twins.step(lambda net: scripted[net](twins.x).detach())
 
 
 def test_an_alias_or_a_script_module_is_waited_for_up_front(run_on):
