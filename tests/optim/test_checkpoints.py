@@ -92,6 +92,18 @@ def test_a_share_that_cannot_be_had_is_an_error_and_never_a_part(how, message):
         assert ranks.outcomes(a_peer_fails, how, ignore=[1])[0].error.startswith(message)
 
 
+def makes_state_alone(rank, world):
+    pair = Pair(rank, world, "cpu", adamw)
+    if rank == 0:
+        with pytest.raises(gradhooks.MismatchError, match="rank 1 does not hold its share"):
+            get_state_dict(pair.model, pair.optimizer)
+    dist.barrier()
+
+
+def test_state_that_one_rank_makes_before_the_first_step_is_no_checkpoint(run):
+    run(2, makes_state_alone)
+
+
 def leaves_early(rank, world):
     Pair(rank, world, "cpu", adamw).train(2)
     if rank == 0:
