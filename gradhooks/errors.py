@@ -1,5 +1,6 @@
 """The errors that gradhooks raises. docs/errors.md explains each."""
 
+import sys
 from collections.abc import Iterable, Sequence
 
 
@@ -45,6 +46,12 @@ class RankLostError(GradhooksError):
 
 class StallError(GradhooksError):
     """A rank stayed away for longer than `watchdog.abort_after`."""
+
+
+def ending_error() -> BaseException | None:
+    """In code that runs as the process ends: the exception that ends it, unless that is a plain exit."""
+    error = sys.exception() or getattr(sys, "last_value", None)
+    return None if isinstance(error, SystemExit) else error
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

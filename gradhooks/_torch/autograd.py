@@ -1,6 +1,7 @@
 """The autograd engine's and tensors' private names."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -184,7 +185,17 @@ def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
 def is_shared(tensor: torch.Tensor) -> bool:
     """Whether a graph has saved this tensor, or another one shares its memory."""
     holders: int = tensor._use_count()  # type: ignore[attr-defined]
-    return holders > 1 or storage_owners(tensor) > storage_owners(torch.empty(1, device="cpu"))
+    return holders > 1 or has_alias(tensor)
+
+
+def has_alias(tensor: torch.Tensor) -> bool:
+    """Whether another tensor shares its memory."""
+    return storage_owners(tensor) > _owners_of_a_lone_tensor()
+
+
+@cache
+def _owners_of_a_lone_tensor() -> int:
+    return storage_owners(torch.empty(1, device="cpu"))
 
 
 @needs("torch:Tensor._cdata")

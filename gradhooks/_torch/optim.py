@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from gradhooks._torch.autograd import storage_owners
 from gradhooks._torch.names import find, lacking, needs, private
 
 _HOOKED = "Optimizer.profile_hook_step.<locals>.wrapper"
@@ -49,18 +48,11 @@ def before_compiling(callback: Callable[[object], None]) -> None:
         handler.register_start_callback(callback)
 
 
-_ALONE = storage_owners(torch.empty(1, device="cpu"))
-
-
 @needs("torch:Tensor._use_count", otherwise=lambda parameter: True)
 def is_held_in_cpp(parameter: torch.Tensor) -> bool:
     """By more than its AccumulateGrad node, such as a graph that has saved it, or a ScriptModule."""
     holders: int = parameter._use_count()  # type: ignore[attr-defined]
     return holders > 2
-
-
-def has_alias(parameter: torch.Tensor) -> bool:
-    return storage_owners(parameter) > _ALONE
 
 
 make_tensor_without_memory = private("torch:Tensor._make_wrapper_subclass")

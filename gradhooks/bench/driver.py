@@ -54,9 +54,17 @@ def run_host_time(
     ):
         for workload in benchmark.workloads:
             job = Job(
-                "host_time", workload, contenders, steps, "cuda", benchmark.compile, None, benchmark.batch
+                "host_time",
+                workload,
+                contenders,
+                steps,
+                "cuda",
+                benchmark.compile,
+                None,
+                benchmark.batch,
+                benchmark.optimizer,
             )
-            measured = pool.run(dataclasses.replace(job, optimizer=benchmark.optimizer), progress)
+            measured = pool.run(job, progress)
             entry = results.summarize_host_time(workload, benchmark.ranks, contenders, measured)
             yield _setting(benchmark) | measured["machine"], entry
 
@@ -67,9 +75,16 @@ def _run_workload(
     folder, contenders = _run_folder(benchmark, workload), benchmark.contenders
     steps = benchmark.steps or DEFAULT_STEPS[workload]
     job = Job(
-        "time", workload, contenders, steps, benchmark.device, benchmark.compile, folder, benchmark.batch
+        "time",
+        workload,
+        contenders,
+        steps,
+        benchmark.device,
+        benchmark.compile,
+        folder,
+        benchmark.batch,
+        benchmark.optimizer,
     )
-    job = dataclasses.replace(job, optimizer=benchmark.optimizer)
     measured = pool.run(job, lambda text: progress(f"{workload}: {text}"))
     # On the host, the compiler's own memory would drown the contender's.
     if benchmark.memory and not (benchmark.compile and measured["machine"]["device"] == "cpu"):

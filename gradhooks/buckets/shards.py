@@ -27,12 +27,8 @@ class _LocalShard:
         return getattr(self._parameter if of_the_whole else dtensor.local(self._parameter), name)
 
 
-def as_shard(parameter: torch.Tensor) -> torch.Tensor:
-    return cast(torch.Tensor, _LocalShard(parameter)) if dtensor.is_dtensor(parameter) else parameter
-
-
 def as_shards(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return list(map(as_shard, parameters))
+    return [cast(torch.Tensor, _LocalShard(p)) if dtensor.is_dtensor(p) else p for p in parameters]
 
 
 def describe_shard(parameter: Any) -> str:

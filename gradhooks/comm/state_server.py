@@ -11,7 +11,6 @@ import multiprocessing.util
 import pickle
 import socket
 import socketserver
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +23,7 @@ from gradhooks.comm.control import describe_error, rebuild_error
 from gradhooks.comm.handshake import PeerAddress
 from gradhooks.comm.transport import POLL_SECONDS
 from gradhooks.comm.waits import Waits
-from gradhooks.errors import Members, MismatchError, RankLostError, StallError
+from gradhooks.errors import Members, MismatchError, RankLostError, StallError, ending_error
 
 _GREETING_SECONDS = 2.0
 _MOST_REQUEST_BYTES = 4096
@@ -129,8 +128,7 @@ class StateServer:
     def _wait_for_peers(self) -> None:
         """Until each is exiting too, or waits for this rank in vain. One that has failed leaves at once."""
         self._exiting = True
-        error = sys.exception() or getattr(sys, "last_value", None)
-        if not self.published or self._waits.fault or (error and not isinstance(error, SystemExit)):
+        if not self.published or self._waits.fault or ending_error():
             return
         for rank in range(len(self._peers)):
             with suppress(OSError, EOFError, pickle.UnpicklingError):

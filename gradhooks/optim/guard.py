@@ -15,6 +15,7 @@ import torch
 from torch.nn import Parameter
 
 from gradhooks._torch import optim as internals
+from gradhooks._torch.autograd import has_alias
 from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks.comm.stream import Work
 from gradhooks.optim.first_reads import FirstReads
@@ -72,9 +73,7 @@ class Guard:
 def can_guard(parameter: torch.Tensor) -> bool:
     """Before the gather takes views of its own."""
     return type(parameter) is Parameter and not (
-        internals.was_compiled(parameter)
-        or internals.has_alias(parameter)
-        or internals.is_held_in_cpp(parameter)
+        internals.was_compiled(parameter) or has_alias(parameter) or internals.is_held_in_cpp(parameter)
     )
 
 

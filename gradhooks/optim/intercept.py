@@ -34,8 +34,8 @@ def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
     # These have hooks only for each instance, and the first call may come before any step.
     decorators: dict[str, Any] = {
-        "state_dict": _state_dict,
-        "__getstate__": _getstate,
+        "state_dict": partial(_with_whole_state, for_a_copy=False),
+        "__getstate__": partial(_with_whole_state, for_a_copy=True),
         "load_state_dict": _load,
     }
     for name, decorator in decorators.items():
@@ -148,28 +148,18 @@ def _with_mixed_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _state_dict(method: Callable[[Optimizer], Any]) -> Callable[[Optimizer], Any]:
+def _with_whole_state(method: Callable[[Optimizer], Any], for_a_copy: bool) -> Callable[[Optimizer], Any]:
     @wraps(method)
-    def state_dict(optimizer: Optimizer) -> Any:
+    def call(optimizer: Optimizer) -> Any:
         stepper = getattr(optimizer, _STEPPER, None)
         if stepper is None:
             return method(optimizer)
-        with whole_state(stepper, lazily=any(map(is_distributed_checkpoint, frames(sys._getframe())))):
-            return method(stepper.optimizer)
+        lazily = not for_a_copy and any(map(is_distributed_checkpoint, frames(sys._getframe())))
+        with whole_state(stepper, lazily):
+            result = method(stepper.optimizer)
+            return on_their_devices(result) if for_a_copy else result
 
-    return state_dict
-
-
-def _getstate(method: Callable[[Optimizer], Any]) -> Callable[[Optimizer], Any]:
-    @wraps(method)
-    def getstate(optimizer: Optimizer) -> Any:
-        stepper = getattr(optimizer, _STEPPER, None)
-        if stepper is None:
-            return method(optimizer)
-        with whole_state(stepper, lazily=False):
-            return on_their_devices(method(stepper.optimizer))
-
-    return getstate
+    return call
 
 
 def _load(method: Callable[[Optimizer, Any], None]) -> Callable[[Optimizer, Any], None]:

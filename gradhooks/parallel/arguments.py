@@ -66,14 +66,15 @@ def check_module(module: torch.nn.Module, mixed_precision: object, config: Confi
     wrappers = (part for part in module.modules() if isinstance(part, DistributedDataParallel))
     if any(is_reduced_by(module, inner) for inner in wrappers):
         raise UnsupportedError(WRAPPED_TWICE)
-    own = set(map(id, own_parameters(module).values()))
+    parameters = own_parameters(module).values()
+    own = set(map(id, parameters))
     for part in module.modules():
         if hasattr(part, "reshard") and hasattr(part, "unshard") and own & set(map(id, part.parameters())):
             raise UnsupportedError(
                 "fully_shard reduces its own gradients, so its modules cannot be wrapped. To replicate them, "
                 "give it a mesh of two dimensions."
             )
-    if not any(parameter.requires_grad for parameter in own_parameters(module).values()):
+    if not any(parameter.requires_grad for parameter in parameters):
         raise GradhooksError(
             "DataParallel is not needed for a module with no parameter that requires a gradient"
         )

@@ -21,7 +21,7 @@ from gradhooks._torch.ddp import compiled_autograd_is_on
 from gradhooks._torch.distributed import on_destroy
 from gradhooks.comm.communicator import Communicator
 from gradhooks.config.schema import WatchdogConfig
-from gradhooks.errors import GradhooksError, UnsupportedError
+from gradhooks.errors import GradhooksError, UnsupportedError, ending_error
 from gradhooks.health.watchdog import Watchdog
 from gradhooks.reducer import loop
 from gradhooks.reducer.backward_end import at_end_of_backward, end_in_order
@@ -100,8 +100,7 @@ class GroupReducer:
         if self.closed or os.getpid() != self._pid:  # a forked data loader owns none of this
             return
         self.closed = True
-        error = sys.exception() or getattr(sys, "last_value", None)
-        error = None if isinstance(error, SystemExit) else error
+        error = ending_error()
         if not error:
             with suppress(GradhooksError):  # a peer needs this rank's part of the last gather
                 self.await_weights()

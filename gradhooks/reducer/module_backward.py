@@ -151,15 +151,9 @@ class ModuleBackward:
 
 def _how_weighted(replica: Replica) -> Weighted:
     own = replica.last_weighting
-    if own is None:
-        return Weighted.NO
-    return (
-        Weighted.YES
-        if own in weighting.running
-        else Weighted.MIXED
-        if own.awaits_reduction()
-        else Weighted.NO
-    )
+    if own in weighting.running:
+        return Weighted.YES
+    return Weighted.MIXED if own is not None and own.awaits_reduction() else Weighted.NO
 
 
 class _MeanWithHistory(torch.autograd.Function):
