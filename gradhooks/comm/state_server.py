@@ -40,12 +40,13 @@ class Published(Protocol):
 
 class StateServer:
     def __init__(self, rank: int, members: Members, waits: Waits, progress: Callable[[], list[int]]) -> None:
-        """`progress` gives counts that rise alike on ranks that are at the same point of the script."""
+        """`progress` counts this rank's control rounds, and the user's calls on the group."""
         self.published: dict[str, Published] = {}
         self.patience = float("inf")
         self._rank, self._members, self._waits, self._progress = rank, members, waits, progress
         self._token, self._exiting = token_hex(16), False
         self._peers: list[PeerAddress] = []
+        self._last_meeting = 0, 0  # `progress` when all ranks were last known to be at one point
 
     def listen(self, on_loopback: bool) -> PeerAddress:
         for earlier in [server for server in _servers if server._waits.stopped.is_set()]:
@@ -64,6 +65,9 @@ class StateServer:
 
     def drop_outdated(self) -> None:
         """Once a round has shown that no peer is behind."""
+        if not self._waits.stopped.is_set():
+            rounds, issued = self._progress()
+            self._last_meeting = rounds, issued
         self.published = {key: each for key, each in self.published.items() if not each.is_outdated()}
         if self._waits.stopped.is_set() and not self.published and self in _servers:
             _servers.remove(self)
@@ -101,10 +105,15 @@ class StateServer:
             raise RankLostError(f"{who} is gone, with its share of the optimizer's state") from error
         raise StallError(f"{who} has not given its share of the optimizer's state in {self.patience:.0f} s")
 
+    def _position(self) -> list[int]:
+        """Calls count from the last meeting, since sends and receives leave the ranks' totals apart."""
+        (meeting, issued_then), (rounds, issued) = self._last_meeting, self._progress()
+        return [rounds, meeting, issued - issued_then]
+
     def _ask(self, rank: int, key: str | None, question: Any) -> Iterator[tuple[str, Any]]:
         peer = self._peers[rank]
         with socket.create_connection((peer.host, peer.port), min(self.patience, 1e6)) as connection:
-            connection.sendall(f"{peer.token}{json.dumps([key, question, self._progress()])}\n".encode())
+            connection.sendall(f"{peer.token}{json.dumps([key, question, self._position()])}\n".encode())
             with connection.makefile("rb") as replies:
                 while (reply := pickle.load(replies))[0] == "item":
                     yield reply
@@ -114,7 +123,8 @@ class StateServer:
         if not hmac.compare_digest(request[: len(self._token)], self._token.encode()):
             return
         key, question, theirs = json.loads(request[len(self._token) :])
-        gone_on = self._exiting or any(map(int.__gt__, self._progress(), theirs))
+        rounds, meeting, calls = self._position()
+        gone_on = self._exiting or rounds > theirs[0] or (meeting == theirs[1] and calls > theirs[2])
         if (published := self.published.get(key)) is None:
             yield "gone on" if gone_on else "not yet", None
             return

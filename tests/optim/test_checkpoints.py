@@ -259,3 +259,20 @@ def hooks_and_early_state(rank, world):
 
 def test_hooks_see_the_whole_state_and_state_from_before_the_first_step_is_kept(run):
     run(2, hooks_and_early_state)
+
+
+def after_sends(rank, world):
+    """Sends count among a group's collectives on the ranks that make them, and only there."""
+    for _ in range(3):
+        if rank:
+            (dist.send if rank == 1 else dist.recv)(torch.ones(1), 3 - rank)
+    pair = Pair(rank, world, "cpu", adamw).train(1)
+    time.sleep(0.3 * bool(rank))
+    pair.optimizer.load_state_dict(copy.deepcopy(pair.plain_optimizer.state_dict()))
+    pair.check_state()
+    dist.barrier()
+
+
+def test_a_slow_peer_that_has_made_more_calls_in_the_past_is_waited_for():
+    with Ranks(3) as ranks:
+        ranks.run(after_sends)
