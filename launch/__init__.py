@@ -6,7 +6,7 @@ result = launch.run("train.py", ["--epochs", "3"], nproc_per_node=2)
 """
 
 from .events import Failure
-from .runner import Result, run
+from .runner import JobFailedError, Result, Returned, run
 from .spec import Job, LaunchError
 
-__all__ = ["Failure", "Job", "LaunchError", "Result", "run"]
+__all__ = ["Failure", "Job", "JobFailedError", "LaunchError", "Result", "Returned", "run"]

@@ -1,23 +1,20 @@
 """Finds the failure that came first, among the errors that it caused on other ranks."""
 
+import json
 import re
 import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from .events import Failure
-from .output import TRACEBACK, Output
 
-RECENT_SECONDS = 30.0  # a traceback printed longer before the exit was one that the script handled
-LAST_LINES = 10
-
-# What a rank says when a peer has failed: gradhooks's errors, then those of Gloo, NCCL and the store.
+# What a rank raises when a peer has failed: gradhooks's errors, then those of Gloo, NCCL and the store.
 _FOLLOW_ON = re.compile(
     r"\b(RankLostError|BackwardError|UnevenInputsError|StallError|DistNetworkError|DistStoreError"
     r"|Connection closed by peer|gloo.*(Connection reset by peer|Broken pipe|Timed out waiting)"
     r"|ncclRemoteError|remote process exited|collective operation timeout)"
 )
-_CHAINED = ("another exception occurred:", "direct cause of the following exception:")
 
 
 @dataclass(frozen=True)
@@ -27,31 +24,13 @@ class Exit:
     rank: int
     host: str
     code: int  # negative for a signal
-    time: float  # Unix time of its traceback, else of its exit
-    output: str = ""
+    time: float  # Unix time of its error, else of its exit
+    error: str = ""  # the traceback in its error file
+    stderr: str = ""  # the last lines
     stopped: bool = False  # by the launcher
     frozen: bool = False
-
-    @classmethod
-    def of(
-        cls,
-        rank: int,
-        host: str,
-        code: int,
-        stderr: Output,
-        *,
-        when: float,
-        stopped: bool,
-        frozen: bool = False,
-    ) -> "Exit":
-        lines = stderr.tail.decode(errors="replace").splitlines()
-        start = _traceback_start(lines)
-        printed = stderr.traceback_time
-        if start is None or printed is None or when - printed > RECENT_SECONDS or code == -signal.SIGKILL:
-            start = _fatal_error_start(lines)
-        else:
-            when = printed
-        return cls(rank, host, code, when, "\n".join(lines[start:]).strip("\n"), stopped, frozen)
+    overdue: bool = False  # killed, because it outlasted the shutdown timeout
+    result: bytes | None = None  # what its function returned
 
     @property
     def failed(self) -> bool:
@@ -60,25 +39,25 @@ class Exit:
     @property
     def follows(self) -> bool:
         """Whether this rank only failed because another had."""
-        killed = self.code < 0 and self.code != -signal.SIGABRT  # NCCL and Gloo abort on a peer's failure
-        return not (self.frozen or killed) and _FOLLOW_ON.search(self.output) is not None
+        aborted = self.code == -signal.SIGABRT  # as NCCL and Gloo do on a peer's failure
+        return not self.frozen and (aborted or (self.code > 0 and _FOLLOW_ON.search(self.error) is not None))
 
     def failure(self) -> Failure:
         who = f"rank {self.rank} on {self.host}"
         if self.frozen:
             return Failure(f"{who} was frozen (suspended by a signal)", 1, self.rank)
+        output = self.error or self.stderr
         if self.code > 0:
-            return Failure(f"{who} exited with code {self.code}", self.code, self.rank, self.output)
+            return Failure(f"{who} exited with code {self.code}", self.code, self.rank, output)
         summary = f"{who} was killed by {signal_name(-self.code)}"
         if self.code == -signal.SIGKILL:
-            summary += " (the kernel sends this when memory runs out)"
-        output = self.output if self.output.startswith("Fatal") or self.code == -signal.SIGABRT else ""
+            summary, output = f"{summary} (the kernel sends this when memory runs out)", ""
         return Failure(summary, 128 - self.code, self.rank, output)
 
 
 @dataclass(frozen=True)
 class LostNode:
-    """A node that died, or stopped answering."""
+    """A node that died, stopped answering, or is being drained."""
 
     summary: str
     time: float  # when it was last heard from
@@ -86,7 +65,8 @@ class LostNode:
 
 def first_failure(exits: Iterable[Exit], lost: Iterable[LostNode] = ()) -> Failure | None:
     """The earliest failure that is not a follow-on error, else the earliest of all."""
-    suspects = [(ended.follows, ended.time, ended.failure()) for ended in exits if ended.failed]
+    # An abort leaves no error file, and its peers see the sockets close before its exit is known.
+    suspects = [(e.follows, e.time - (e.code == -signal.SIGABRT), e.failure()) for e in exits if e.failed]
     suspects += [(False, node.time, Failure(node.summary)) for node in lost]
     return min(suspects, key=lambda suspect: suspect[:2])[2] if suspects else None
 
@@ -95,18 +75,9 @@ def signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
-def _traceback_start(lines: list[str]) -> int | None:
-    """Where the last traceback begins, with those that it is chained to."""
-    starts = [number for number, line in enumerate(lines) if TRACEBACK.decode() in line]
-    while len(starts) > 1 and lines[starts[-1] - 2].endswith(_CHAINED):
-        starts.pop()
-    return starts[-1] if starts else None
-
-
-def _fatal_error_start(lines: list[str]) -> int:
-    """Where faulthandler's dump begins, or else the last few lines."""
-    for number in reversed(range(len(lines))):
-        if lines[number].startswith("Fatal Python error"):
-            aborted = "Aborted" in lines[number]  # the reason for an abort stands before the dump
-            return max(number - 3 * LAST_LINES, 0) if aborted else number
-    return -LAST_LINES
+def recorded_error(path: Path) -> tuple[str, float] | None:
+    """The traceback in torchelastic's error file, and when it was written."""
+    try:
+        return json.loads(path.read_text())["message"]["extraInfo"]["py_callstack"], path.stat().st_mtime
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

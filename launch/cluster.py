@@ -5,24 +5,28 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
 import ray
+from ray._private.state import (
+    state,
+)  # Ray has no public call for drain notices or the autoscaler's node types
 from ray.exceptions import ActorUnschedulableError, AuthenticationError, RayActorError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from . import embedded, environment, shipping
+from . import embedded, shipping
 from .spec import Launch, LaunchError, count
 from .worker import NodeInfo, Worker
 
 ANSWER_SECONDS = 60.0  # a node that takes longer over any call is lost
+BOOT_SECONDS = 600.0  # for a cloud to start a node
 
 
 @dataclass
-class Node:
+class Placed:
     worker: Any
     info: NodeInfo
 
@@ -30,7 +34,7 @@ class Node:
 def connect(launch: Launch) -> None:
     address = launch.address
     if address is None:
-        address = embedded.start(environment.share_gpus(launch) or [() for _ in launch.job.layout])
+        address = embedded.start([() for _ in launch.job.layout])
     elif address != "auto":
         _check_reachable(address)
     try:
@@ -56,6 +60,27 @@ def _check_reachable(address: str) -> None:
         raise LaunchError(f"no Ray cluster answers at {address}: {error.strerror or error}") from error
 
 
+def fitted(launch: Launch) -> Launch:
+    """With the device and the ranks of a node chosen by the nodes that the cluster has, or can start."""
+    job, size = launch.job, len(launch.job.layout)
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]] + _startable(size)
+
+    def each_has(resource: str) -> float:
+        amounts = sorted((node[resource] for node in nodes if node.get(resource)), reverse=True)
+        return float(amounts[:size][-1]) if amounts else 0.0
+
+    job = job.fitted(each_has("GPU"), each_has("CPU"))
+    return replace(
+        launch, job=replace(job, device="cuda") if job.device == "auto" and each_has("GPU") else job
+    )
+
+
+def _startable(most: int) -> list[dict[str, float]]:
+    """The resources of the nodes that the autoscaler may start, up to `most` of each type."""
+    types = getattr(state.get_cluster_config(), "node_group_configs", [])
+    return [dict(kind.resources) for kind in types for n in range(most) if not 0 <= kind.max_count <= n]
+
+
 def last_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[-1].strip()
 
@@ -66,13 +91,20 @@ class Placement:
     def __init__(self, launch: Launch, notify: Callable[[str], None]) -> None:
         self._launch, self._notify = launch, notify
         self._bundles = _bundles(launch)
-        self._group = ray.util.placement_group(self._bundles, strategy="STRICT_SPREAD")
-        self.nodes: dict[int, Node] = {}
+        self._group: Any = None
+        self._next_look = 0.0
+        self.nodes: dict[int, Placed] = {}
 
-    def fill(self) -> None:
+    def fill(self, replacing: bool = False) -> None:
         """Starts a worker wherever there is none: on all nodes at first, later on those that were lost."""
+        self._next_look = 0.0
+        if self.draining():  # Ray would keep the node's bundle there until the node is gone
+            self.close()
+        self._group = self._group or ray.util.placement_group(self._bundles, strategy="STRICT_SPREAD")
+        booting = replacing or len(_startable(2)) > 1  # the head is one of them
+        self._wait = self._launch.job.wait or (BOOT_SECONDS if booting else 30.0)
         missing = [index for index in range(len(self._bundles)) if index not in self.nodes]
-        deadline = time.monotonic() + self._launch.job.wait + ANSWER_SECONDS
+        deadline = time.monotonic() + self._wait + ANSWER_SECONDS
         try:
             while len(self.nodes) < len(self._bundles):
                 self._start_missing(deadline)
@@ -83,13 +115,20 @@ class Placement:
                 f"cannot start on a node (each needs this version of gradhooks): {last_line(error)}"
             ) from error
 
+    def draining(self) -> list[Placed]:
+        """The nodes that Ray is about to take away. It is asked once a second at most."""
+        if not self._launch.on_cluster or time.monotonic() < self._next_look:
+            return []
+        self._next_look, leaving = time.monotonic() + 1, state.get_draining_nodes()
+        return [node for node in self.nodes.values() if node.info.id in leaving]
+
     def _start_missing(self, deadline: float) -> None:
         workers = {i: self._start_worker(i) for i in range(len(self._bundles)) if i not in self.nodes}
         answers = [worker.describe.remote() for worker in workers.values()]
         self._wait_for(answers)
         for (index, worker), answer in zip(workers.items(), answers, strict=True):
             try:
-                self.nodes[index] = Node(worker, ray.get(answer))
+                self.nodes[index] = Placed(worker, ray.get(answer))
             except (RayActorError, ActorUnschedulableError) as error:
                 # Ray hands work to a dead node until it notices, and only then moves the bundle.
                 if getattr(error, "actor_init_failed", False) or time.monotonic() > deadline:
@@ -106,6 +145,7 @@ class Placement:
                 if place := ray.get(answer, timeout=15):
                     self._notify(f"the job wrote files in its working directory; they are in {place}")
         ray.util.remove_placement_group(self._group)
+        self._group, self.nodes = None, {}
 
     def _start_worker(self, index: int) -> Any:
         cpus, gpus = int(self._bundles[index]["CPU"]), self._bundles[index].get("GPU", 0)
@@ -116,27 +156,27 @@ class Placement:
 
     def _wait_for(self, answers: list[Any]) -> None:
         """Waits `--wait` for room, and then a while longer for workers that have room to start."""
-        wait, began, told = self._launch.job.wait, time.monotonic(), False
+        wait, began, told = self._wait, time.monotonic(), -28.0
         while ray.wait(answers, num_returns=len(answers), timeout=0.5)[1]:
             waited = time.monotonic() - began
-            state = ray.util.placement_group_table(self._group)["state"]
-            placed = state == "CREATED" or self._launch.address is None
+            placed = ray.util.placement_group_table(self._group)["state"] == "CREATED"
+            placed = placed or self._launch.address is None
             if waited > wait + ANSWER_SECONDS and placed:
                 raise LaunchError(f"Ray found room, but had not started the workers after {waited:.0f} s")
             if placed:
                 continue
             if waited > wait:
                 raise LaunchError(f"no room after {wait:g} s (see --wait): {self._shortage()}")
-            if waited > 2 and not told:
-                self._notify(f"waiting up to {wait:g} s for room: {self._shortage()}")
-                told = True
+            if waited > told + 30:
+                self._notify(f"waiting for room, {waited:.0f} of {wait:g} s so far: {self._shortage()}")
+                told = waited
 
     def _shortage(self) -> str:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         free = _amounts(ray.available_resources())
         return f"the job needs {_shapes(self._bundles)}; the cluster has {_shapes(nodes)}, and {free} free"
 
-    def _ship(self, nodes: list[Node]) -> None:
+    def _ship(self, nodes: list[Placed]) -> None:
         ours = shipping.fingerprint(self._launch)
         apart = [node for node in nodes if ours is None or node.info.fingerprint != ours]
         ray.get([node.worker.receive.remote(self._parcel) for node in apart], timeout=10 * ANSWER_SECONDS)
@@ -147,12 +187,13 @@ class Placement:
 
 
 def _bundles(launch: Launch) -> list[dict[str, float]]:
-    """A CPU for each rank, and a GPU if any are to be had. On this machine, ranks may outnumber cores."""
+    """On this machine, ranks may outnumber cores, and the nodes split the GPUs with no help from Ray."""
     job = launch.job
-    insist = job.device == "cuda" and launch.address is not None  # a cluster may yet add GPU nodes
-    gpus = insist or (job.device != "cpu" and ray.cluster_resources().get("GPU", 0) > 0)
-    cpus = [1 if launch.address is None else ranks for ranks in job.layout]
-    return [{"CPU": cpu, **({"GPU": n} if gpus else {})} for cpu, n in zip(cpus, job.layout, strict=True)]
+    if launch.address is None:
+        return [{"CPU": 1} for _ in job.layout]
+    return [
+        {"CPU": n * job.cpus_per_rank, **({"GPU": n} if job.device == "cuda" else {})} for n in job.layout
+    ]
 
 
 def _amounts(resources: dict[str, float]) -> str:

@@ -30,7 +30,7 @@ class Console:
         self._view.__exit__(*exception)
 
     def lines(self, lines: Lines) -> None:
-        prefix = "[torchrun] " if lines.rank is None else f"[rank {lines.rank}] "
+        prefix = f"[rank {lines.rank}] "
         text = lines.data.decode(errors="replace").removesuffix("\n")
         self._write(
             prefix + text.replace("\n", f"\n{prefix}"), self._stderr if lines.stderr else self._stdout

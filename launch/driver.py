@@ -1,88 +1,81 @@
-"""The Ray driver: places the nodes, runs attempts, and restarts after a failure.
+"""The driver runs a job's attempts, through Ray or torchrun's agent, and tells the caller what happens.
 
-It is a process of its own, started by `ray_launcher`. Ray reads its settings on import, takes over signals
-and exits the process when it loses its cluster; none of that may happen to the caller.
+It is a process of its own. Ray reads its settings on import, takes over signals and exits the process when
+it loses its cluster; none of that may happen to the caller.
 """
 
 import os
+import signal
 import threading
-import uuid
+from importlib import import_module
 from multiprocessing.connection import Connection
 
-import ray
-
-from . import cluster, embedded
-from .attempt import Attempt
+from .blame import Exit, LostNode, first_failure
 from .collector import Collector
-from .events import Failure, Finished, Notice, Started
+from .events import Finished, Notice, Started
+from .node import Update
 from .spec import Launch, LaunchError
 
-CONNECT_SECONDS = 90.0
+POLL_SECONDS = 0.1
+SETTLE_SECONDS = 3.0  # after a failure, for peers to notice it, flush their telemetry and exit by themselves
 
 
 class Driver:
+    """What the two launchers share: the line to the caller, and what is known of the current attempt."""
+
     def __init__(self, launch: Launch, caller: Connection) -> None:
-        self._launch, self._caller = launch, caller
+        self.launch, self._caller, self.send = launch, caller, caller.send
+        self.collector = Collector(launch.folder, self.notify)
+        self.restarts = 0
+        self.lost: list[LostNode] = []
+        self._exits: list[Exit] = []
         self._signal: int | None = None
+        self._frozen = False
 
-    def run(self) -> Finished:
-        self._connect()
-        placement = cluster.Placement(self._launch, self._notify)
-        try:
-            placement.fill()
-            return self._attempts(placement)
-        finally:
-            placement.close()
+    def notify(self, text: str) -> None:
+        self.send(Notice(text))
 
-    def _connect(self) -> None:
-        timer = threading.Timer(CONNECT_SECONDS + 5 * len(self._launch.job.layout), self._give_up)
-        timer.daemon = True
-        timer.start()
-        try:
-            cluster.connect(self._launch)
-        finally:
-            timer.cancel()
-
-    def _give_up(self) -> None:
-        self._caller.send(LaunchError(f"Ray did not answer at {self._launch.address or 'its start'}"))
-
-    def _attempts(self, placement: cluster.Placement) -> Finished:
-        launch, run_id, restarts = self._launch, str(uuid.uuid4()), 0
-        collector = Collector(launch.folder, self._notify)
-        while True:
-            self._caller.send(Started(True))
-            attempt = Attempt(launch, placement, collector, self._caller.send)
-            failure = attempt.run(run_id, restarts, self._interrupt)
-            if failure is None or self._interrupt() or restarts == launch.job.max_restarts:
-                return Finished(failure, restarts)
-            self._caller.send(Started(False))
-            self._notify(f"{failure.summary}; restart {restarts + 1} of {launch.job.max_restarts}")
-            try:
-                placement.fill()
-            except LaunchError as error:
-                return Finished(Failure(f"{failure.summary}\nThe job could not restart: {error}"), restarts)
-            restarts += 1
-
-    def _interrupt(self) -> int | None:
+    def interrupt(self) -> int | None:
+        """The user's signal, once there is one."""
         if self._signal is None and self._caller.poll():
             self._signal = self._caller.recv()
         return self._signal
 
-    def _notify(self, text: str) -> None:
-        self._caller.send(Notice(text))
+    def begin_attempt(self) -> None:
+        self.lost, self._exits, self._frozen = [], [], False
+        self.send(Started(True))
+
+    def relay(self, update: Update) -> None:
+        self.collector.add(update.telemetry)
+        for lines in update.lines:
+            self.send(lines)
+        self._exits += update.exits
+        self._frozen |= update.frozen_for > self.launch.abort_after
+        if ranks := ", ".join(f"rank {ended.rank}" for ended in update.exits if ended.overdue):
+            seconds = self.launch.job.shutdown_timeout
+            self.notify(
+                f"killed {ranks}: still running {seconds:g} s after the signal (see --shutdown-timeout)"
+            )
+
+    def stop_order(self) -> tuple[int, float] | None:
+        """Once the attempt is over: which signal its ranks get, and in how many seconds."""
+        if received := self.interrupt():
+            return received, 0.0
+        failed = self.lost or self._frozen or any(ended.failed for ended in self._exits)
+        return (int(signal.SIGTERM), SETTLE_SECONDS) if failed else None
+
+    def outcome(self) -> Finished:
+        results = tuple(ended.result for ended in sorted(self._exits, key=lambda ended: ended.rank))
+        return Finished(first_failure(self._exits, self.lost), self.restarts, results)
 
 
 def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     caller = Connection(descriptor)
     launch = caller.recv()
-    outcome: Finished | LaunchError
     try:
-        outcome = Driver(launch, caller).run()
+        launcher = import_module(f"{__package__}.{launch.job.launcher}_driver")
+        caller.send(launcher.run(Driver(launch, caller)))
     except LaunchError as error:
-        outcome = error
-    ray.shutdown()
-    if launch.address is None:
-        embedded.stop()
-    caller.send(outcome)
+        caller.send(error)
     threading.Event().wait()  # the caller now kills this process

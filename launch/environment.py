@@ -1,7 +1,6 @@
 """The environment of a rank: what torchrun would give it, and gradhooks's own variables."""
 
 import json
-import os
 import re
 import socket
 import subprocess
@@ -16,19 +15,13 @@ from .spec import Launch
 LOOPBACK = "127.0.0.1"
 
 
-def rank_variables(layout: Sequence[int], node: int, local_rank: int) -> dict[str, str]:
-    rank, world = sum(layout[:node]) + local_rank, sum(layout)
-    numbers = {
-        "RANK": rank,
-        "LOCAL_RANK": local_rank,
-        "GROUP_RANK": node,
-        "ROLE_RANK": rank,
-        "WORLD_SIZE": world,
-        "LOCAL_WORLD_SIZE": layout[node],
-        "GROUP_WORLD_SIZE": len(layout),
-        "ROLE_WORLD_SIZE": world,
-    }
-    return {name: str(number) for name, number in numbers.items()}
+def rank_variables(layout: Sequence[int], node: int, shared: Mapping[str, str]) -> list[dict[str, str]]:
+    """For each rank of `node`."""
+    first, world = sum(layout[:node]), sum(layout)
+    sizes = {"WORLD_SIZE": world, "ROLE_WORLD_SIZE": world, "LOCAL_WORLD_SIZE": layout[node]}
+    sizes |= {"GROUP_RANK": node, "GROUP_WORLD_SIZE": len(layout)}
+    ranks = ({"RANK": first + n, "ROLE_RANK": first + n, "LOCAL_RANK": n} for n in range(layout[node]))
+    return [{**shared, **{name: str(number) for name, number in (sizes | own).items()}} for own in ranks]
 
 
 def attempt_variables(launch: Launch, run_id: str, attempt: int, host: str, port: int) -> dict[str, str]:
@@ -39,15 +32,28 @@ def attempt_variables(launch: Launch, run_id: str, attempt: int, host: str, port
         "TORCHELASTIC_RUN_ID": run_id,
         "TORCHELASTIC_RESTART_COUNT": str(attempt),
         "TORCHELASTIC_MAX_RESTARTS": str(launch.job.max_restarts),
-        "TORCHELASTIC_USE_AGENT_STORE": "False",  # there is no agent, so rank 0 holds the store
+        "TORCHELASTIC_USE_AGENT_STORE": "False",  # rank 0 holds the store, so no key outlives an attempt
     }
 
 
-def defaults(ip: str | None, ranks_on_machine: int) -> dict[str, str]:
+def on_this_machine(launch: Launch, node: int, ip: str | None) -> dict[str, str]:
+    """For ranks that run where the command does. Nodes split the GPUs, if there is one for each rank."""
+    job, gpus = launch.job, launch.gpus
+    layout = job.layout if launch.address is None else job.layout[:1]
+    alone = sum(layout) == job.cpus_per_rank == 1  # it may use the whole machine, as under torchrun
+    env = defaults(ip, None if alone else job.cpus_per_rank) | launch.environ
+    if len(layout) > 1 and len(gpus) >= sum(layout):
+        gpus = gpus[sum(layout[:node]) :][: layout[node]]
+    if job.device == "cpu":
+        return env | {**job.env, "CUDA_VISIBLE_DEVICES": ""}
+    return env | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}) | dict(job.env)
+
+
+def defaults(ip: str | None, threads: int | None) -> dict[str, str]:
     """Settings that the user's own win over. `ip` is the address at which peers reach this node."""
     found = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "PYTHONFAULTHANDLER": "1"}
-    if ranks_on_machine > 1:
-        found["OMP_NUM_THREADS"] = "1"
+    if threads:
+        found["OMP_NUM_THREADS"] = str(threads)
     # Left alone, Gloo listens on whatever the host name resolves to, which peers often cannot reach.
     if interface := _interface_of(ip):
         found["GLOO_SOCKET_IFNAME"] = interface
@@ -92,24 +98,6 @@ def local_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
     visible = environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(present))))
     names = (name.strip() for name in visible.split(","))
     return tuple(name for name in names if present and name and not name.startswith("-"))
-
-
-def share_gpus(launch: Launch) -> list[tuple[str, ...]] | None:
-    """The GPUs of each node that runs on this machine. None: every rank sees them all, as under torchrun."""
-    layout, gpus = launch.job.layout, launch.gpus
-    if launch.job.device == "cpu":
-        return [() for _ in layout]
-    if len(gpus) < sum(layout) or len(layout) == 1:
-        return None
-    return [gpus[sum(layout[:node]) :][:ranks] for node, ranks in enumerate(layout)]
-
-
-def without_rays_changes(cpus: int) -> dict[str, str]:
-    """A Ray worker's environment, less the thread count that Ray derives from the CPUs it reserved."""
-    environ = dict(os.environ)
-    if environ.get("OMP_NUM_THREADS") == str(cpus):
-        del environ["OMP_NUM_THREADS"]
-    return environ
 
 
 def _interface_of(ip: str | None) -> str | None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Lines:
-    """Whole lines of one stream, each ending in a newline. Without a rank, they are torchrun's own."""
+    """Whole lines of one stream, each ending in a newline."""
 
-    rank: int | None
+    rank: int
     stderr: bool
     data: bytes
 
@@ -45,6 +45,7 @@ class Finished:
 
     failure: Failure | None = None
     restarts: int = 0
+    results: tuple[bytes | None, ...] = ()  # of a function, pickled, in order of rank
 
 
 Event = Lines | Notice | Started | Finished

@@ -4,7 +4,6 @@ import re
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import IO
 
 from .events import Lines
@@ -16,21 +15,19 @@ TAIL_BYTES = 64 << 10
 REDRAW_SECONDS = 5.0  # how often a progress bar that never ends its line is shown
 
 _TORCH_PREFIX = re.compile(rb"^\[rank\d+\]: ?", re.MULTILINE)  # torch adds this to tracebacks
-TRACEBACK = b"Traceback (most recent call last):"
 
 
 class Output:
-    """One stream of one process. `source` opens it, and may block."""
+    """One stream of one rank."""
 
-    def __init__(self, rank: int | None, stderr: bool, source: Callable[[], IO[bytes]]) -> None:
+    def __init__(self, rank: int, stderr: bool, stream: IO[bytes]) -> None:
         self._rank, self._stderr = rank, stderr
         self._lock = threading.Lock()
         self._chunks: deque[bytes] = deque()
         self._size = self._dropped = 0
         self._shown = time.monotonic()
         self.tail = b""
-        self.traceback_time: float | None = None
-        self._thread = threading.Thread(target=self._read, args=(source,), daemon=True)
+        self._thread = threading.Thread(target=self._read, args=(stream,), daemon=True)
         self._thread.start()
 
     def take(self) -> list[Lines]:
@@ -46,13 +43,13 @@ class Output:
         data = (note if dropped else b"") + b"".join(chunks)
         return [Lines(self._rank, self._stderr, data)] if data else []
 
-    def join(self, timeout: float = 1.0) -> None:
+    def join(self) -> None:
         """Waits for the stream's end, which a child of the rank may hold off for good."""
-        self._thread.join(timeout)
+        self._thread.join(1.0)
 
-    def _read(self, source: Callable[[], IO[bytes]]) -> None:
+    def _read(self, stream: IO[bytes]) -> None:
         partial = b""
-        with source() as stream:
+        with stream:
             while block := stream.read(1 << 16):
                 whole, newline, partial = (partial + block).rpartition(b"\n")
                 if newline:
@@ -74,8 +71,6 @@ class Output:
         if self._stderr:
             lines = _TORCH_PREFIX.sub(b"", lines) if b"[rank" in lines else lines
             self.tail = (self.tail + lines)[-TAIL_BYTES:]
-            if TRACEBACK in lines:
-                self.traceback_time = time.time()
         self._shown = time.monotonic()
         with self._lock:
             if self._chunks and len(self._chunks[-1]) < 4096:  # a tiny object costs more than its bytes

@@ -18,9 +18,13 @@ from . import environment
 from .spec import MAX_LOCAL_NODES, Job, Launch, LaunchError, absolute
 
 
-def prepare(job: Job) -> Launch:
+def prepare(job: Job, call: bytes | None = None) -> Launch:
     address = _address(job)
-    gpus = environment.local_gpus(os.environ) if address is None or job.launcher == "torchrun" else ()
+    gpus: tuple[str, ...] = ()
+    if address is None or job.launcher == "torchrun":
+        gpus, nodes = environment.local_gpus(os.environ), 1 if address else len(job.layout)
+        cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        job = job.fitted(len(gpus) / nodes, cpus / nodes)
     _check_launcher(job, address, len(gpus))
     given = config.combine(job.config, job.settings)
     loaded = _load_alone(given)
@@ -37,6 +41,7 @@ def prepare(job: Job) -> Launch:
         pinned_plan=Path(plan).read_bytes() if plan else None,
         abort_after=loaded.watchdog.abort_after,
         gpus=gpus,
+        call=call,
         folder=absolute(folder.create(os.path.expanduser(out))),
     )
 

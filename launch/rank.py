@@ -11,10 +11,12 @@ from pathlib import Path
 
 import psutil
 
-from .blame import Exit
+from .blame import Exit, recorded_error
 from .events import Lines
 from .guard import Guard
 from .output import Output
+
+LAST_LINES = 30
 
 
 class Rank:
@@ -28,9 +30,10 @@ class Rank:
         self._process = guard.start(command, env=env, cwd=cwd, stdout=pipe, stderr=pipe, bufsize=0)
         stdout, stderr = self._process.stdout, self._process.stderr
         assert stdout and stderr
-        self._stdout = Output(self.rank, False, lambda: stdout)
-        self._stderr = Output(self.rank, True, lambda: stderr)
-        self._stopped = False
+        self._stdout, self._stderr = Output(self.rank, False, stdout), Output(self.rank, True, stderr)
+        self._error_file = Path(env["TORCHELASTIC_ERROR_FILE"])
+        self._ended = threading.Event()
+        self._stopping = self._stopped = self._overdue = False
         self._frozen_since: float | None = None
         self.exit: Exit | None = None
         threading.Thread(target=self._wait, daemon=True).start()
@@ -50,21 +53,30 @@ class Rank:
             self._frozen_since = None
         return 0.0
 
-    def stop(self, number: int) -> None:
-        """Signals the rank's process group. A frozen rank cannot handle a signal, so it is killed."""
-        if self._process.returncode is not None:
-            return
-        self.frozen_for()
-        self._stopped = True
+    def stop(self, number: int, after: float, grace: float) -> None:
+        """Sends the signal in `after` seconds, and SIGKILL `grace` seconds later. The first call counts."""
+        if not self._stopping:
+            self._stopping = True
+            threading.Thread(target=self._stop, args=(number, after, grace), daemon=True).start()
+
+    def _stop(self, number: int, after: float, grace: float) -> None:
         with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL if self._frozen_since else number)
+            if not self._ended.wait(after):
+                self.frozen_for()  # a frozen rank cannot handle a signal
+                self._stopped = True
+                os.killpg(self._process.pid, signal.SIGKILL if self._frozen_since else number)
+            if not self._ended.wait(grace):
+                self._overdue = True
+                os.killpg(self._process.pid, signal.SIGKILL)
 
     def _wait(self) -> None:
         code = self._process.wait()
-        when, stopped = self._frozen_since or time.time(), self._stopped
-        frozen = stopped and self._frozen_since is not None
+        self._ended.set()
+        error, when = recorded_error(self._error_file) or ("", self._frozen_since or time.time())
+        how = self._stopped, self._stopped and self._frozen_since is not None, self._overdue
         self._stdout.join()
         self._stderr.join()
-        self.exit = Exit.of(
-            self.rank, self._host, code, self._stderr, when=when, stopped=stopped, frozen=frozen
-        )
+        stderr = "\n".join(self._stderr.tail.decode(errors="replace").strip("\n").split("\n")[-LAST_LINES:])
+        path = self._error_file.with_suffix(".result")
+        result = path.read_bytes() if code == 0 and path.exists() else None
+        self.exit = Exit(self.rank, self._host, code, when, error.rstrip(), stderr, *how, result)

@@ -1,16 +1,19 @@
 """A job from start to report, whichever launcher runs it."""
 
 import os
+import pickle
 import signal
 import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
+
+import cloudpickle
 
 from gradhooks.errors import GradhooksError
 from gradhooks.telemetry.folder import MANIFEST, rank_files
@@ -18,12 +21,9 @@ from gradhooks.telemetry.folder import MANIFEST, rank_files
 from .console import Console, write
 from .events import Failure, Finished, Lines, Notice, Started
 from .guard import Guard
+from .launcher import Launcher
 from .prepare import prepare
-from .ray_launcher import RayLauncher
 from .spec import Job, Launch, LaunchError, count
-from .torchrun_launcher import TorchrunLauncher
-
-Launcher = RayLauncher | TorchrunLauncher
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,50 @@ class Result:
     restarts: int
 
 
-def run(
-    script: str | os.PathLike[str], args: Sequence[str] = (), *, report: bool = True, **options: Any
-) -> Result:
-    """Runs `script` to its end, showing its output, and then prints the report. `options` are `Job`'s fields.
+class Returned(list[Any]):
+    """What the function returned on each rank. `result` has the run folder and the restarts."""
 
-    A job that cannot start raises `LaunchError` or `ConfigError`; one that fails says so in the result.
-    Ctrl-C ends the ranks, then raises `KeyboardInterrupt`. No process is left, whatever happens.
+    result: Result
+
+
+class JobFailedError(GradhooksError):
+    """A function's job failed. `result` says how."""
+
+    result: Result
+
+
+@overload
+def run(script: str | os.PathLike[str], args: Sequence[str] = (), **options: Any) -> Result: ...
+@overload
+def run(script: Callable[..., Any], args: Sequence[Any] = (), **options: Any) -> Returned: ...
+def run(script: Any, args: Sequence[Any] = (), *, report: bool = True, **options: Any) -> Result | Returned:
+    """Runs a script or a function on every rank, shows the output, and prints the report.
+
+    `options` are `Job`'s fields. A job that cannot start raises `LaunchError` or `ConfigError`. A script
+    that fails says so in the result, and a function raises `JobFailedError`. Ctrl-C ends the ranks, then
+    raises `KeyboardInterrupt`. No process is left, whatever happens.
     """
-    launch = prepare(Job(script, args, **options))
+    if not callable(script):
+        return _run(prepare(Job(script, args, **options)), report)[0]
+    try:
+        call = pickle.dumps((list(map(os.path.abspath, sys.path)), cloudpickle.dumps((script, tuple(args)))))
+    except (pickle.PicklingError, TypeError) as error:
+        raise LaunchError(
+            f"cannot send the function, its arguments and the globals it uses: {error}"
+        ) from error
+    result, values = _run(prepare(Job(f"{__package__}.call", module=True, **options), call), report)
+    outcome = JobFailedError(str(result.failure)) if result.failure else Returned(map(_loaded, values))
+    outcome.result = result
+    if isinstance(outcome, JobFailedError):
+        raise outcome
+    return outcome
+
+
+def _loaded(value: bytes | None) -> Any:
+    return pickle.loads(value) if value else None  # the function may have called sys.exit(0)
+
+
+def _run(launch: Launch, report: bool) -> tuple[Result, Sequence[bytes | None]]:
     session = _Session(launch)
     try:
         finished = session.run()
@@ -51,7 +86,7 @@ def run(
         _remove_if_unused(launch.folder)
         raise
     if report:
-        _report(launch.folder)
+        _report(launch.shown_folder)
     if session.signals:
         _say(f"stopped by {signal.Signals(session.signals[0]).name}")
         raise (
@@ -61,7 +96,7 @@ def run(
         after = f" after {count(finished.restarts, 'restart')}" if finished.restarts else ""
         _say(f"the job failed{after}. First failure: {finished.failure}")
     code = finished.failure.exit_code if finished.failure else 0
-    return Result(code, launch.folder, finished.failure, finished.restarts)
+    return Result(code, launch.folder, finished.failure, finished.restarts), finished.results
 
 
 class _Session:
@@ -74,27 +109,27 @@ class _Session:
 
     def run(self) -> Finished:
         launch = self._launch
-        _say(_describe(launch))
+        if not launch.on_cluster:  # there, the driver says it, once it knows the nodes
+            _say(launch.headline())
         with self._catching_signals(), _started(launch) as launcher, Console(launch.folder) as console:
             self._launcher = launcher
             while not self.signals or (self._running and len(self.signals) == 1):
                 if finished := self._show(launcher, console):
                     return finished
                 console.update()
+        if self._running:
+            _say("killed the ranks at a second signal")
         return Finished()
 
     def _show(self, launcher: Launcher, console: Console) -> Finished | None:
-        for event in launcher.poll(0.05):
-            match event:
-                case Lines():
-                    console.lines(event)
-                case Notice():
-                    console.notice(event.text)
-                case Started():
-                    self._running = event.running
-                case Finished():
-                    return event
-        return None
+        match event := launcher.poll(0.05):
+            case Lines():
+                console.lines(event)
+            case Notice():
+                console.notice(event.text)
+            case Started():
+                self._running = event.running
+        return event if isinstance(event, Finished) else None
 
     def _on_signal(self, number: int, frame: object) -> None:
         self.signals.append(number)
@@ -122,22 +157,12 @@ def _started(launch: Launch) -> Iterator[Launcher]:
         short = len(os.fsencode(tempfile.gettempdir())) <= 18
         scratch = Path(tempfile.mkdtemp(prefix="gradhooks-", dir=None if short else "/tmp"))
         guard.own_folder(scratch)
-        launcher = (RayLauncher if launch.job.launcher == "ray" else TorchrunLauncher)(launch, guard, scratch)
+        launcher = Launcher(launch, guard, scratch)
         yield launcher
     finally:
         guard.close()
         if launcher:
             launcher.close()
-
-
-def _describe(launch: Launch) -> str:
-    job = launch.job
-    size = f"{count(sum(job.layout), 'rank')} on {count(len(job.layout), 'node')}"
-    if job.launcher == "torchrun":
-        where = "through torchrun"
-    else:
-        where = f"of the Ray cluster at {launch.address}" if launch.address else "of an embedded Ray cluster"
-    return f"starting {size} {where}; the run folder is {_shown(launch.folder)}"
 
 
 def _report(folder: Path) -> None:
@@ -146,7 +171,7 @@ def _report(folder: Path) -> None:
         if rank_files(folder):
             from gradhooks.report import print_report
 
-            print_report(_shown(folder))
+            print_report(folder)
         else:
             _say("no report: no rank recorded a step of gradhooks.DataParallel (see --replace-ddp)")
     except (GradhooksError, OSError) as error:
@@ -160,10 +185,6 @@ def _remove_if_unused(folder: Path) -> None:
         if not rank_files(folder):
             (folder / MANIFEST).unlink()
             folder.rmdir()
-
-
-def _shown(folder: Path) -> Path:
-    return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
 
 
 def _say(text: str) -> None:

@@ -1,4 +1,7 @@
-"""Gets the script's folder to nodes that do not see the driver's files."""
+"""Gets the script's folder to nodes that do not see the driver's files.
+
+Ray's `runtime_env` will not do: it uploads even to nodes that share the files, and deletes what a job writes.
+"""
 
 import hashlib
 import io

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ DEVICES = ("auto", "cpu", "cuda")
 MAX_NODES = 10_000
 MAX_LOCAL_NODES = 32
 MAX_LOCAL_RANKS = 512
-STOP_SECONDS = 10.0  # from a signal to SIGKILL
 
 
 class LaunchError(GradhooksError):
@@ -35,7 +34,8 @@ class Job:
     """Ray: a running cluster. torchrun: the rendezvous. Unset: everything runs on this machine."""
     nnodes: int | None = None
     """Unset: as many as `nproc_per_node` lists, else one."""
-    nproc_per_node: int | Sequence[int] = 1
+    nproc_per_node: int | Sequence[int] | str = 1
+    """`"gpu"`: a rank for each GPU. `"auto"`: that, or with no GPU as many as the CPUs allow."""
     max_restarts: int = 0
     config: str | os.PathLike[str] | None = None
     settings: Sequence[str] = ()
@@ -46,8 +46,11 @@ class Job:
     device: str = "auto"
     working_dir: str | os.PathLike[str] | None = None
     """The folder to ship to nodes that do not see this machine's files. Unset: the script's."""
-    wait: float = 30.0
-    """Seconds to wait for a cluster to have room, at the start and after it loses a node."""
+    wait: float | None = None
+    """Seconds to wait for a cluster to have room. Unset: 600 where a node may be booting, else 30."""
+    shutdown_timeout: float = 30.0
+    """Seconds from the signal that stops the ranks to SIGKILL."""
+    cpus_per_rank: int = 1
 
     def __post_init__(self) -> None:
         _check_choice("--launcher", self.launcher, LAUNCHERS)
@@ -56,8 +59,11 @@ class Job:
             raise LaunchError("args and settings are lists of strings, not one string")
         if self.max_restarts < 0:
             raise LaunchError(f"--max-restarts must be 0 or more, not {self.max_restarts}")
-        if not 0 < self.wait < 1e7:
-            raise LaunchError(f"--wait must be a number of seconds above 0, not {self.wait}")
+        if self.cpus_per_rank < 1:
+            raise LaunchError(f"--cpus-per-rank must be 1 or more, not {self.cpus_per_rank}")
+        for flag, seconds in (("--wait", self.wait), ("--shutdown-timeout", self.shutdown_timeout)):
+            if seconds is not None and not 0 < seconds < 1e7:
+                raise LaunchError(f"{flag} must be a number of seconds above 0, not {seconds}")
         for name, value in self.env.items():
             if not name or "=" in name or not isinstance(value, str) or "\0" in name + value:
                 raise LaunchError(f"--env: cannot set {name!r} to {value!r}")
@@ -66,16 +72,27 @@ class Job:
 
     @property
     def layout(self) -> tuple[int, ...]:
-        """The number of ranks on each node."""
-        counts = (self.nproc_per_node,) if isinstance(self.nproc_per_node, int) else self.nproc_per_node
+        """The number of ranks on each node. `gpu` and `auto` count as one until `fitted`."""
+        asked = 1 if self.nproc_per_node in ("gpu", "auto") else self.nproc_per_node
+        counts: Sequence[Any] = (asked,) if isinstance(asked, int) else asked
         return tuple(counts) * (self.nnodes or 1) if len(counts) == 1 else tuple(counts)
+
+    def fitted(self, gpus: float, cpus: float) -> "Job":
+        """With a number in place of `gpu` or `auto`, for nodes that each have so many GPUs and CPUs."""
+        if not isinstance(self.nproc_per_node, str):
+            return self
+        if gpus >= 1 and self.device != "cpu":
+            return replace(self, nproc_per_node=int(gpus))
+        if self.nproc_per_node == "gpu":
+            raise LaunchError("--nproc-per-node gpu needs a GPU on each node, and found none to use")
+        return replace(self, nproc_per_node=max(int(cpus // self.cpus_per_rank), 1))
 
     def _check_size(self) -> None:
         if self.nnodes is not None and not 1 <= self.nnodes <= MAX_NODES:
             raise LaunchError(f"--nnodes must be from 1 to {MAX_NODES}, not {self.nnodes}")
         layout = self.layout
         if not layout or not all(isinstance(count, int) and count >= 1 for count in layout):
-            raise LaunchError("--nproc-per-node must be 1 or more on every node")
+            raise LaunchError("--nproc-per-node must be 1 or more on every node, or gpu, or auto")
         if self.nnodes not in (None, len(layout)):
             raise LaunchError(f"--nproc-per-node lists {len(layout)} nodes, but --nnodes is {self.nnodes}")
         if max(layout) > MAX_LOCAL_RANKS:
@@ -109,13 +126,34 @@ class Launch:
     pinned_plan: bytes | None
     abort_after: float
     gpus: tuple[str, ...]  # this machine's, as CUDA_VISIBLE_DEVICES names them
+    call: bytes | None = None  # the function to run, pickled with its arguments
+
+    @property
+    def on_cluster(self) -> bool:
+        return self.job.launcher == "ray" and self.address is not None
+
+    def headline(self) -> str:
+        job, size = (
+            self.job,
+            f"{count(sum(self.job.layout), 'rank')} on {count(len(self.job.layout), 'node')}",
+        )
+        where = f"of the Ray cluster at {self.address}" if self.address else "of an embedded Ray cluster"
+        where = "through torchrun" if job.launcher == "torchrun" else where
+        device = "CUDA" if job.device == "cuda" or (job.device == "auto" and self.gpus) else "CPU"
+        if device == "CPU" and job.device == "auto":
+            device += " (no GPU found" + ("; --device cuda waits for one)" if self.on_cluster else ")")
+        return f"starting {size} {where}, on {device}; the run folder is {self.shown_folder}"
+
+    @property
+    def shown_folder(self) -> Path:
+        return self.folder.relative_to(self.cwd) if self.folder.is_relative_to(self.cwd) else self.folder
 
     def command(self, script: str | None = None) -> list[str]:
         """A rank's command line, with this process's Python."""
         job = self.job
-        replace = ["-m", "gradhooks.integrations.replace_ddp"] if job.replace_ddp else []
+        ddp = ["-m", "gradhooks.integrations.replace_ddp"] if job.replace_ddp else []
         target = [*(["-m"] if job.module else []), script or os.fspath(job.script)]
-        return [sys.executable, "-u", *replace, *target, *job.args]
+        return [sys.executable, "-u", str(Path(__file__).with_name("entry.py")), *ddp, *target, *job.args]
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:

@@ -27,9 +27,15 @@ def run(
     nproc_per_node: Annotated[
         str,
         Option(
-            "--nproc-per-node", "--nproc_per_node", metavar="N", help="Ranks on each node, or a list: 2,1."
+            "--nproc-per-node",
+            "--nproc_per_node",
+            metavar="N|gpu|auto",
+            help="Ranks on each node, or a list: 2,1.",
         ),
     ] = "1",
+    cpus_per_rank: Annotated[
+        int, Option(metavar="N", help="CPUs for each rank, its threads and its data loader's workers.")
+    ] = 1,
     max_restarts: Annotated[
         int, Option("--max-restarts", "--max_restarts", metavar="N", help="Restarts after a failure.")
     ] = 0,
@@ -53,7 +59,17 @@ def run(
     working_dir: Annotated[
         str | None, Option(metavar="DIR", help="The folder to ship to nodes.", show_default="the script's")
     ] = None,
-    wait: Annotated[float, Option(metavar="SECONDS", help="How long to wait for room on a cluster.")] = 30,
+    wait: Annotated[
+        float | None,
+        Option(
+            metavar="SECONDS",
+            help="How long to wait for room on a cluster.",
+            show_default="600 where a node may be booting, else 30",
+        ),
+    ] = None,
+    shutdown_timeout: Annotated[
+        float, Option(metavar="SECONDS", help="How long ranks get to end after a signal, before SIGKILL.")
+    ] = 30,
     module: Annotated[
         bool, Option("--module", "-m", help="The script is a module, as with python -m.")
     ] = False,
@@ -78,15 +94,21 @@ def run(
         device=device.lower(),
         working_dir=working_dir,
         wait=wait,
+        shutdown_timeout=shutdown_timeout,
+        cpus_per_rank=cpus_per_rank,
     )
     raise typer.Exit(result.exit_code)
 
 
-def _counts(text: str) -> list[int]:
+def _counts(text: str) -> list[int] | str:
+    if text.lower() in ("gpu", "auto"):
+        return text.lower()
     try:
         return [int(part) for part in text.split(",")]
     except ValueError:
-        message = f"--nproc-per-node must be a number, or one for each node as in 2,1; not {text!r}"
+        message = (
+            f"--nproc-per-node must be a number, gpu, auto, or a number for each node as in 2,1; not {text!r}"
+        )
         raise GradhooksError(message) from None
 
 

@@ -58,7 +58,8 @@ class Communicator:
     def store(self) -> dist.Store:
         """A store can outlive both a restart and a process group, so each start gets keys of its own."""
         if self._store is None:
-            group, attempt = self.group(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            one_agent = os.environ.get("GROUP_WORLD_SIZE", "1") == "1"  # agents' counts differ
+            group, attempt = self.group(), os.environ.get("TORCHELASTIC_RESTART_COUNT") if one_agent else None
             assert group is not None
             store = dist.PrefixStore(f"gradhooks/{attempt}", group.get_group_store())
             starts = self.waits.call(partial(store.add, f"starts/{self.rank}", 1), "the job's store")

@@ -5,7 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from gradhooks.comm import launchers
+from gradhooks.comm import attempt, launchers
 from gradhooks.errors import GradhooksError
 
 
@@ -71,7 +71,7 @@ def _rendezvous(job: str | None) -> tuple[dist.Store, int, int]:
             f"WORLD_SIZE is set, but not {', '.join(missing)}. Start with torchrun or `gradhooks run`."
         )
     store, rank, world = next(dist.rendezvous("env://"))
-    # torchrun's store outlives a restart, and still holds the addresses of the ranks that died. Two jobs of a
-    # scheduler may come to the same port, and their ranks must never meet.
-    prefix = job or f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    return dist.PrefixStore(prefix, store), rank, world
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        job = attempt.agree_on_name(store, rank, world)
+    # Two jobs of a scheduler may come to the same port, and their ranks must never meet.
+    return dist.PrefixStore(job or "job", store), rank, world

@@ -5,6 +5,8 @@ import os
 import sys
 import threading
 
+from torch.distributed.elastic.multiprocessing.errors import get_error_handler
+
 from gradhooks import errors, telemetry
 from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.waits import Fault
@@ -26,7 +28,12 @@ class EndTheJob:
     def on_stuck(self, fault: Fault) -> None:
         telemetry.flush_all()
         print(f"{fault.kind.__name__}: {fault.message}", file=sys.stderr, flush=True)
-        os._exit(1)
+        try:
+            raise fault.kind(fault.message)
+        except GradhooksError as error:  # where the launcher looks for a rank's error
+            get_error_handler().record_exception(error)
+        finally:
+            os._exit(1)
 
 
 def _raise_in_thread(thread: int, fault: Fault) -> None:

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import subprocess
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import gradhooks
 from gradhooks.integrations.replace_ddp import replace_ddp
 from gradhooks.integrations.replace_ddp.__main__ import main
+from tests.launch.jobs import GRADHOOKS, clean_environment
 from tests.ranks import Ranks
 
 
@@ -93,3 +95,29 @@ def test_it_says_when_there_was_nothing_to_run_or_replace(tmp_path):
         outcomes[1:], ["does not exist", "no module named absent", "usage"], strict=True
     ):
         assert message in outcome.error
+
+
+SPAWNING = """
+import sys, torch, torch.distributed as dist, torch.multiprocessing as mp
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+def main(rank):
+    dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=2)
+    model = DDP(torch.nn.Linear(1, 1))
+    model(torch.full((1, 1), rank + 1.0)).sum().backward()
+    sys.stdout.write(f"{type(model).__module__[:9]} {model.module.weight.grad.item()}\\n")
+    dist.destroy_process_group()
+
+if __name__ == "__main__":
+    mp.spawn(main, nprocs=2)
+"""
+
+
+@pytest.mark.slow
+def test_the_replacement_reaches_the_children_of_spawn(tmp_path):
+    (tmp_path / "job.py").write_text(SPAWNING)
+    words = [*GRADHOOKS, "run", "--launcher=torchrun", "--replace-ddp", "job.py", tmp_path / "store"]
+    done = subprocess.run(words, cwd=tmp_path, env=clean_environment(), capture_output=True, text=True)
+    assert done.stdout.count("[rank 0] gradhooks 1.5") == 2, done.stderr
+    assert "nothing was replaced" not in done.stderr
+    assert len(list(tmp_path.glob("runs/*/rank-*.jsonl"))) == 2

@@ -22,6 +22,14 @@ assert services.node_ip_address_from_perspective
 services.node_ip_address_from_perspective = lambda address=None, ip=sys.argv.pop(1): ip
 main()
 """
+DRAIN = """
+import sys, time, ray
+from ray._raylet import GcsClient
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION as PREEMPTION
+ray.init(address=sys.argv[1])
+node = next(node["NodeID"] for node in ray.nodes() if node["NodeManagerHostname"] == sys.argv[2])
+assert GcsClient(address=sys.argv[1]).drain_node(node, PREEMPTION, "spot", int(time.time() + 300) * 1000)[0]
+"""
 HOSTS = "127.0.0.1 localhost\n::1 localhost\n"
 
 
@@ -96,6 +104,10 @@ class Cluster:
         flags = [f"--address={self.address}", f"--node-ip-address={ip}", "--num-cpus=2", f"--num-gpus={gpus}"]
         self._start(host, name, ["-c", RAY_WORKER, ip], flags)
         return name
+
+    def drain(self, name):
+        """The command that gives Ray a cloud's notice that it will take this node away."""
+        return [*self.head.enter(), sys.executable, "-c", DRAIN, self.address, name]
 
     def wait_until_up(self, *names):
         for name in names:

@@ -72,7 +72,7 @@ def test_nodes_get_the_folder_the_config_chosen_variables_and_their_gpus(cluster
     assert ranks[0]["host"] == ranks[1]["host"] != ranks[2]["host"]
     gpus = [rank["env"]["CUDA_VISIBLE_DEVICES"] for rank in ranks]
     assert gpus[:2] == ["0,1", "0,1"] and gpus[2] in ("0", "1")
-    assert [rank["env"].get("OMP_NUM_THREADS") for rank in ranks] == ["1", "1", None]
+    assert [rank["env"].get("OMP_NUM_THREADS") for rank in ranks] == ["1", "1", "1"]
     for number, rank in enumerate(ranks):
         assert rank["env"]["MASTER_ADDR"] == f"10.77.0.{ranks[0]['host'].removeprefix('worker')}"
         assert [rank["env"].get(name) for name in ("MY_A", "MY_B", "MODE", "SECRET")] == [
@@ -95,6 +95,24 @@ def test_nodes_that_share_the_files_run_in_place(cluster, start):
     assert [(rank["cwd"], rank["env"]["CUDA_VISIBLE_DEVICES"]) for rank in ranks] == [
         (str(cluster.shared), "")
     ] * 2
+
+
+def test_the_clusters_nodes_decide_the_device_and_the_ranks(submit):
+    job = submit("--nnodes=2", "--nproc-per-node=gpu", "src/describe.py").finish()
+    assert (
+        "starting 4 ranks on 2 nodes of the Ray cluster at 10.77.0.1:6379, on CUDA;"
+        in job.stderr.split("\n")[0]
+    )
+    assert len(described(job.stdout)) == 4
+    job = submit("--nproc-per-node=auto", "--cpus-per-rank=2", "--device=cpu", "src/describe.py").finish()
+    assert [rank["env"]["OMP_NUM_THREADS"] for rank in described(job.stdout)] == ["2"]
+
+
+def test_a_function_runs_on_nodes_that_share_no_files(cluster, project, start):
+    call = f"launch.run(lambda: os.uname().nodename, nnodes=2, address='{cluster.address}')"
+    code = f"import os; from gradhooks import launch; print(sorted({call}))"
+    job = start(*cluster.head.enter(project), sys.executable, "-c", code, env=cluster.token)
+    assert job.finish().stdout == "['worker2', 'worker3']\n"
 
 
 def test_what_cannot_start_says_why(cluster, project, submit):
@@ -161,3 +179,44 @@ def test_a_killed_rank_and_a_replaced_node_change_no_weight(cluster, project, su
     assert "[rank 1] attempt 1 starts at step 6" in job.stdout
     assert f"[rank 1] attempt 2 starts at step 12 on {replacement}" in job.stdout
     assert attempts_recorded(project / "run", rank=0) == {0, 1, 2}
+
+
+def test_a_drain_notice_reaches_the_ranks_and_the_job_waits_for_another_node(cluster, submit, start):
+    job = submit("--nproc-per-node=1", "--max-restarts=1", "src/misbehave.py", "save", 1).wait_for("ready")
+    drained = job.stdout.split()[-1]
+    for name, host in cluster.workers.items():
+        if name != drained:
+            host.power_off()
+    start(*cluster.drain(drained), env=cluster.environment()).finish()
+    until(lambda: "waiting for room" in job.stderr or job.process.poll() is not None)
+    assert "[rank 0] saved" in job.stdout and f"Ray is draining {drained}" in job.stderr
+    assert " of 600 s so far" in job.stderr
+    replacement = cluster.add_worker(gpus=2)
+    assert f"ready in attempt 1 on {replacement}" in job.finish().stdout
+
+
+AUTOSCALER = """
+import sys
+from ray._raylet import GcsClient
+from ray.core.generated.autoscaler_pb2 import ClusterConfig
+config = ClusterConfig()
+config.node_group_configs.add(name="head", max_count=1, resources={"CPU": 0})
+config.node_group_configs.add(name="gpu", max_count=4, resources={"CPU": 2, "GPU": 2})
+GcsClient(address=sys.argv[1]).report_cluster_config(config.SerializeToString())
+"""
+
+
+def test_auto_waits_for_the_gpu_nodes_that_an_autoscaler_can_start(cluster, submit, start):
+    """The node types are reported to Ray as its autoscaler does it, and the test starts the node."""
+    for host in cluster.workers.values():
+        host.power_off()
+    until(
+        lambda: "no GPU found; --device cuda waits" in submit("--wait=1", "src/describe.py").finish(2).stderr
+    )
+    start(
+        *cluster.head.enter(), sys.executable, "-c", AUTOSCALER, cluster.address, env=cluster.environment()
+    ).finish()
+    job = submit("--nproc-per-node=gpu", "src/describe.py")
+    until(lambda: "of 600 s so far" in job.stderr or job.process.poll() is not None)
+    cluster.add_worker(gpus=2)
+    assert [rank["env"]["CUDA_VISIBLE_DEVICES"] for rank in described(job.finish().stdout)] == ["0,1"] * 2

@@ -5,7 +5,8 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -19,19 +20,27 @@ from gradhooks.launch.rank import Rank
 from tests.launch.jobs import until
 
 
-@pytest.fixture
-def rank(tmp_path):
+@contextmanager
+def ranks_in(tmp_path):
     guard = Guard()
 
     def rank(code, number=0, wait=True):
-        command = [sys.executable, "-uSX", "faulthandler", "-c", f"import os, sys, time, signal\n{code}"]
-        started = Rank(guard, "host", command, {"RANK": str(number)}, tmp_path)
+        (script := tmp_path / f"{number}.py").write_text(f"import os, sys, time, signal\n{code}")
+        env = {"RANK": str(number), "TORCHELASTIC_ERROR_FILE": str(tmp_path / f"{number}.json")}
+        command = [sys.executable, "-uX", "faulthandler", Path(output.__file__).with_name("entry.py"), script]
+        started = Rank(guard, "host", command, env, tmp_path)
         if wait:
             until(lambda: started.exit)
         return started
 
     yield rank
     guard.close()
+
+
+@pytest.fixture
+def rank(tmp_path):
+    with ranks_in(tmp_path) as rank:
+        yield rank
 
 
 def stdout(rank):
@@ -72,35 +81,53 @@ def test_the_guard_kills_children_that_left_the_group():
         assert child.status() == psutil.STATUS_ZOMBIE
 
 
-FOLLOW_ON = "class RankLostError(Exception): pass\nraise RankLostError('rank 1 is gone')"
+FOLLOW_ON = "import gradhooks, torch\nraise gradhooks.RankLostError('rank 1 is gone')"
+
+
+@pytest.fixture(scope="module")
+def follower(tmp_path_factory):
+    """The exit of a rank that raised a follow-on error."""
+    with ranks_in(tmp_path_factory.mktemp("follower")) as rank:
+        return rank(FOLLOW_ON, 0).exit
 
 
 @pytest.mark.parametrize(
     ("code", "exit_code", "ending"),
     [
         ("raise ValueError('bad batch')", 1, "ValueError: bad batch"),
+        ("print('RankLostError: handled', file=sys.stderr); sys.exit(4)", 4, "exited with code 4"),
         ("print('no data', file=sys.stderr); sys.exit(5)", 5, "exited with code 5:\nno data"),
         ("os.kill(os.getpid(), signal.SIGKILL)", 137, "SIGKILL (the kernel sends this when memory runs out)"),
         ("import resource as r; r.setrlimit(r.RLIMIT_CORE, (0, 0)); signal.raise_signal(11)", 139, "line 2"),
     ],
 )
-def test_the_cause_wins_over_a_follow_on_error_that_came_sooner(rank, code, exit_code, ending):
-    failure = first_failure([rank(FOLLOW_ON, 0).exit, rank(code, 1).exit, rank("1 / 0", 2).exit])
+def test_the_cause_wins_over_a_follow_on_error_that_came_sooner(rank, follower, code, exit_code, ending):
+    failure = first_failure([follower, rank(code, 1).exit, rank("1 / 0", 2).exit])
     assert (failure.rank, failure.exit_code) == (1, exit_code)
     assert ending in str(failure)
 
 
-def test_ranks_that_the_launcher_stopped_are_not_blamed_unless_frozen(rank):
-    peer = rank(FOLLOW_ON, 0).exit
+def test_ranks_that_the_launcher_stopped_are_not_blamed_unless_frozen(rank, follower):
+    peer = follower
     healthy, frozen = rank("time.sleep(600)", 1, False), rank("signal.raise_signal(signal.SIGSTOP)", 2, False)
     until(frozen.frozen_for)
     for each in (healthy, frozen):
-        each.stop(signal.SIGTERM)
+        each.stop(signal.SIGTERM, 0, 600)
     until(lambda: healthy.exit and frozen.exit)
     assert first_failure([healthy.exit]) is None
     assert first_failure([healthy.exit, peer]).rank == 0
     assert "rank 2 on host was frozen" in str(first_failure([peer, healthy.exit, frozen.exit]))
     assert str(first_failure([peer], [LostNode("a node was lost", peer.time + 20)])) == "a node was lost"
+
+
+def test_a_script_runs_as_under_python(rank, tmp_path):
+    code = (
+        "import atexit, pickle\nclass Mine: pass\natexit.register(lambda: print(len(pickle.dumps(Mine)) > 0))"
+    )
+    ended = rank(f"{code}\nprint(__name__, __file__, sys.path[0], sys.argv); 1 / 0")
+    script = str(tmp_path / "0.py")
+    assert stdout(ended).decode() == f"__main__ {script} {tmp_path} {[script]}\nTrue\n"
+    assert ended.exit.stderr.startswith(f'Traceback (most recent call last):\n  File "{script}"')
 
 
 def test_telemetry_travels_in_whole_lines_and_a_full_disk_warns_once(tmp_path, work):
@@ -172,3 +199,17 @@ def test_the_run_folder_is_out_else_the_configs_and_never_an_old_one(project):
     assert folder(out="chosen", settings=settings) == "chosen"
     assert [folder(settings=settings), folder(settings=settings)] == ["named", "named-2"]
     assert folder().startswith("runs/")
+
+
+@pytest.mark.parametrize(
+    ("options", "gpus", "cpus", "layout"),
+    [
+        ({"nproc_per_node": "gpu", "nnodes": 2}, 4, 64, (4, 4)),
+        ({"nproc_per_node": "auto"}, 2, 64, (2,)),
+        ({"nproc_per_node": "auto", "device": "cpu", "cpus_per_rank": 5}, 2, 16, (3,)),
+        ({"nproc_per_node": "auto", "cpus_per_rank": 4}, 0, 2, (1,)),
+        ({"nproc_per_node": 3}, 8, 64, (3,)),
+    ],
+)
+def test_gpu_and_auto_fit_the_node(options, gpus, cpus, layout):
+    assert Job("job", module=True, **options).fitted(gpus, cpus).layout == layout

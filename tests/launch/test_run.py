@@ -55,15 +55,21 @@ def test_nodes_of_one_machine_split_its_gpus(launcher, work, monkeypatch, capsys
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1,2")
     monkeypatch.setenv("RES_OPTIONS", "attempts:0")
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.chdir(work)
     before = dict(os.environ), signal.getsignal(signal.SIGINT)
 
-    result = launch.run(SCRIPTS / "describe.py", ["$$ $HOME"], launcher=launcher, nproc_per_node=[2, 1])
+    result = launch.run(
+        SCRIPTS / "describe.py", ["$$ $HOME"], launcher=launcher, cpus_per_rank=3, nproc_per_node=[2, 1]
+    )
 
-    ranks = described(capsys.readouterr().out)
+    printed = capsys.readouterr()
+    assert ", on CUDA;" in printed.err.splitlines()[0]
+    ranks = described(printed.out)
     names = ("GROUP_RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES")
     seen = [" ".join(rank["env"][name] for name in names) for rank in ranks]
     assert seen == ["0 0 2 3 3,1", "0 1 2 3 3,1", "1 0 1 3 2"]
+    assert {rank["env"]["OMP_NUM_THREADS"] for rank in ranks} == {"3"}
     assert ranks[0]["argv"][1:] == ["$$ $HOME"]
     assert (result.exit_code, result.failure, result.folder.parent) == (0, None, work / "runs")
     assert len(list(result.folder.glob("rank-*.jsonl"))) == 3
@@ -98,6 +104,23 @@ def test_ctrl_c_reaches_the_ranks_and_exits_with_130(launcher, start, work):
     assert job.finish(130).stderr.endswith("gradhooks: stopped by SIGINT\n")
     assert len(list(work.glob("interrupted-*"))) == job.stdout.count("ready") == 2
     assert job.processes() == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_checkpoint_of_20_s_outlasts_sigterm(launcher, start):
+    job = start(*GRADHOOKS, "run", "--launcher", launcher, SCRIPTS / "misbehave.py", "save", 20)
+    job.wait_for("ready").process.terminate()
+    assert "[rank 0] saved" in job.finish(143).stdout and "killed" not in job.stderr
+
+
+def test_ranks_that_outlast_the_shutdown_timeout_are_killed_and_named(start):
+    flags = ["--launcher=torchrun", "--nproc-per-node=2", "--shutdown-timeout=2"]
+    job = start(*GRADHOOKS, "run", *flags, SCRIPTS / "misbehave.py", "save", 0).wait_for("ready", 2)
+    job.process.terminate()
+    assert "killed rank 1: still running 2 s after the signal" in job.finish(143).stderr
+    assert job.stdout.count("saved") == 1
+    assert "through torchrun, on CPU (no GPU found);" in job.stderr.splitlines()[0]
 
 
 def as_in_a_terminal():

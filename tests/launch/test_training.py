@@ -6,9 +6,11 @@ import re
 import pytest
 import torch
 
+from gradhooks.launch.environment import free_port
 from tests.launch.hosts import Host, can_isolate
 from tests.launch.jobs import GRADHOOKS, LAUNCHERS, SCRIPTS
 from tests.launch.scripts import parity, resumable
+from tests.launch.scripts.same_weights import make_net, train
 from tests.launch.test_run import TORCHRUN
 
 
@@ -54,12 +56,43 @@ def test_every_strategy_gives_the_weights_of_ddp(launcher, world, start, work):
 def test_a_restart_resumes_from_the_checkpoint(launcher, fault, notice, start, work):
     flags = ["--launcher", launcher, "--nproc-per-node=2", "--max-restarts=1", "--out=run"]
     flags += ["--set=watchdog.warn_after=2s", "--set=watchdog.abort_after=8s"] if fault == "freeze" else []
-    job = start(*GRADHOOKS, "run", *flags, SCRIPTS / "resumable.py", work, fault).finish()
+    job = start(
+        *GRADHOOKS, "run", *flags, SCRIPTS / "resumable.py", work, fault, env={"OWN_INIT": 1}
+    ).finish()
     assert_undisturbed(work)
     assert notice in job.stderr
     assert "[rank 1] attempt 1 starts at step 6" in job.stdout
     assert attempts_recorded(work / "run", rank=0) == {0, 1}
     assert job.processes() == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plain", [True, False], ids=["torchrun", "gradhooks-run"])
+def test_two_agents_recover_from_one_crash_with_one_restart(plain, start, work):
+    """Under plain torchrun, the agent whose rank did not crash counts no restart."""
+    address, common = f"127.0.0.1:{free_port()}", ["--nnodes=2", "--max-restarts=1"]
+    if plain:
+        words = [*TORCHRUN[:3], "--rdzv-backend=c10d", f"--rdzv-endpoint={address}", "--local-addr=127.0.0.1"]
+    else:
+        words = [*GRADHOOKS, "run", "--launcher=torchrun", f"--address={address}"]
+    script = [SCRIPTS / "crash_once.py", work]
+    agents = [start(*words, *common, *script, env={"GLOO_SOCKET_IFNAME": "lo"}) for _ in range(2)]
+    counts = sorted(re.findall(r"restart count (\d)", agent.finish().stdout) for agent in agents)
+    assert counts == [["0", "0" if plain else "1"], ["0", "1"]]
+    for rank in range(2):
+        torch.testing.assert_close(
+            torch.load(work / f"{rank}.pt"), train(make_net(), 0, 1), atol=1e-6, rtol=0
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", [*LAUNCHERS, None])
+def test_one_script_ends_with_the_weights_of_one_process(launcher, start, work):
+    words = [*GRADHOOKS, "run", "--launcher", launcher] if launcher else TORCHRUN
+    start(*words, "--nproc-per-node=3", SCRIPTS / "same_weights.py", work).finish()
+    for rank in range(3):
+        weights = torch.load(work / f"{rank}.pt")[1]
+        torch.testing.assert_close(weights, train(make_net(), 0, 1), atol=1e-6, rtol=0)
 
 
 @pytest.mark.ray

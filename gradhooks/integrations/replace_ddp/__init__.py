@@ -6,6 +6,7 @@ later, and `isinstance` checks against those names stay true.
 
 import functools
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ from gradhooks.parallel import DataParallel
 class _Request:
     config: ConfigSource
     announce: bool
+    on_wrapper: Callable[[], None] | None
     wrappers: int = 0
 
 
@@ -41,16 +43,18 @@ class Replacement(Handle):
 _requests: list[_Request] = []
 
 
-def replace_ddp(config: ConfigSource = None, *, announce: bool = False) -> Replacement:
+def replace_ddp(
+    config: ConfigSource = None, *, announce: bool = False, on_wrapper: Callable[[], None] | None = None
+) -> Replacement:
     """From now on, building a DDP or a subclass of it gives a `DataParallel` with `config`.
 
-    With `announce`, rank 0 prints a line for each.
+    With `announce`, rank 0 prints a line for each. `on_wrapper` is called for each.
     """
     if config is not None:
         load(config)  # a mistake is reported here, and not from deep inside a framework
     # It stays for good, idle without a request: Python cannot take a `__new__` back off a class.
     DistributedDataParallel.__new__ = staticmethod(_new)  # type: ignore[method-assign,assignment]
-    _requests.append(request := _Request(config, announce))
+    _requests.append(request := _Request(config, announce, on_wrapper))
     return Replacement(request)
 
 
@@ -60,6 +64,8 @@ def _new(cls: type[DistributedDataParallel], *args: Any, **kwargs: Any) -> Distr
         return object.__new__(cls)
     for request in _requests:
         request.wrappers += 1
+        if request.on_wrapper:
+            request.on_wrapper()
     if any(request.announce for request in _requests) and dist.is_initialized() and dist.get_rank() == 0:
         module = type(args[0] if args else kwargs.get("module")).__name__
         _say(f"replaced DistributedDataParallel with gradhooks.DataParallel for {module}")

@@ -5,10 +5,7 @@ import runpy
 import sys
 from importlib.util import find_spec
 
-import torch.nn.parallel
-
-from gradhooks.integrations.replace_ddp import replace_ddp
-from gradhooks.parallel import DataParallel
+from gradhooks.integrations.replace_ddp.children import Inherited
 
 USAGE = "usage: python -m gradhooks.integrations.replace_ddp (script.py | -m module) [args]"
 
@@ -18,19 +15,17 @@ def main(arguments: list[str]) -> None:
     command = arguments[is_module:]
     if not command or command[0].startswith("-"):
         sys.exit(USAGE)
-    replacement = replace_ddp(announce=True)
-    # For the scripts that ask `type(model) is DistributedDataParallel`.
-    torch.nn.parallel.DistributedDataParallel = DataParallel  # type: ignore[misc]
+    replacement = Inherited()
     sys.argv = command
     try:
         (_run_module if is_module else _run_script)(command[0])
     except SystemExit as stop:
         if stop.code:
             raise
-    if not replacement.wrappers and os.environ.get("RANK", "0") == "0":
+    if not replacement.used and os.environ.get("RANK", "0") == "0":
         print(
-            f"gradhooks: nothing was replaced: {command[0]} built no DistributedDataParallel in this "
-            "process. Frameworks build none for a single rank. On CPU, Trainer needs use_cpu=True and "
+            f"gradhooks: nothing was replaced: {command[0]} built no DistributedDataParallel. "
+            "Frameworks build none for a single rank. On CPU, Trainer needs use_cpu=True and "
             "Accelerate needs cpu=True.",
             file=sys.stderr,
         )

@@ -56,7 +56,7 @@ def strike(fault):
 
 
 def main(folder, faults):
-    gradhooks.init()
+    dist.init_process_group("gloo") if os.environ.get("OWN_INIT") else gradhooks.init()
     rank, attempt = dist.get_rank(), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     net, first = build(), 0
     momenta = [torch.zeros_like(parameter) for parameter in net.parameters()]

@@ -1,4 +1,4 @@
-"""Runs a job through Ray, by way of a driver process."""
+"""Starts the driver's process, and passes its events and the user's signals along."""
 
 import dataclasses
 import os
@@ -18,9 +18,11 @@ _PATIENCE = {"RAY_NUM_REDIS_GET_RETRIES": "3", "RAY_gcs_server_request_timeout_s
 _PASSED_ON = ("OMP_NUM_THREADS",)
 
 
-class RayLauncher:
+class Launcher:
     def __init__(self, launch: Launch, guard: Guard, scratch: Path) -> None:
-        if launch.address is None:
+        if launch.job.launcher == "torchrun":  # each attempt gets a store of its own
+            env = launch.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        elif launch.address is None:
             env = embedded.environment(launch.environ, scratch)
         else:
             env = embedded.QUIET | _PATIENCE | launch.environ
@@ -44,17 +46,17 @@ class RayLauncher:
         with suppress(ConnectionError):
             self._driver.send(launch)
 
-    def poll(self, timeout: float) -> list[Event]:
+    def poll(self, timeout: float) -> Event | None:
         try:
             if not self._driver.poll(timeout):
-                return []
+                return None
             event: Event | LaunchError = self._driver.recv()
         except (EOFError, ConnectionError):
             ending = "\n".join(self._log.read_text(errors="replace").splitlines()[-20:])
-            return [Finished(Failure("the Ray driver ended early, or lost its cluster", output=ending))]
+            return Finished(Failure("the driver ended early, or lost its cluster", output=ending))
         if isinstance(event, LaunchError):
             raise event
-        return [event]
+        return event
 
     def interrupt(self, signal: int) -> None:
         with suppress(OSError):

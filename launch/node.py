@@ -1,0 +1,68 @@
+"""The ranks of one node, under either launcher: starts them, and hands over their output and telemetry."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import environment
+from .blame import Exit
+from .collector import Tail
+from .events import Lines
+from .guard import Guard
+from .rank import Rank
+from .spec import Launch
+
+
+@dataclass(frozen=True)
+class Update:
+    """What has happened on a node since the last poll."""
+
+    lines: list[Lines]
+    telemetry: dict[str, bytes]
+    exits: list[Exit]
+    frozen_for: float  # the longest that any rank has been suspended
+    done: bool  # every rank has ended, and nothing is left to send
+
+
+class Node:
+    """No call waits for a rank, so a node that does not answer is in trouble itself."""
+
+    def __init__(self, launch: Launch, host: str, env: Mapping[str, str]) -> None:
+        self._launch, self._host, self._env = launch, host, dict(env)
+        self._cwd, self._command = launch.cwd, launch.command()
+        self._guard: Guard | None = None
+        self._ranks: list[Rank] = []
+
+    def start(self, ranks: Sequence[dict[str, str]]) -> None:
+        """Starts an attempt, once nothing is left of the last one. `ranks` holds each one's variables."""
+        self.end_attempt()
+        guard = self._guard = Guard()
+        scratch = Path(tempfile.mkdtemp(prefix="gradhooks-node-"))
+        guard.own_folder(scratch)
+        (scratch / "run").mkdir()
+        (scratch / "call").write_bytes(self._launch.call or b"")
+        self._tail = Tail(scratch / "run")
+        env = self._env | environment.write_config(self._launch, scratch)
+        env |= {"GRADHOOKS_RUN_DIR": str(scratch / "run"), "PWD": str(self._cwd)}
+        for own in ranks:
+            own = own | {"TORCHELASTIC_ERROR_FILE": str(scratch / f"{own['RANK']}.json")}
+            self._ranks.append(Rank(guard, self._host, self._command, env | own, self._cwd))
+
+    def poll(self) -> Update:
+        exits = {rank: rank.exit for rank in self._ranks if rank.exit}  # first, so no last word is missed
+        lines = {rank: rank.take_lines() for rank in self._ranks}
+        self._ranks = [rank for rank in self._ranks if rank not in exits or lines[rank]]
+        ended = [exit for rank, exit in exits.items() if not lines[rank]]
+        telemetry, frozen_for = self._tail.read(), max((r.frozen_for() for r in self._ranks), default=0.0)
+        done = not self._ranks and not telemetry
+        return Update([each for some in lines.values() for each in some], telemetry, ended, frozen_for, done)
+
+    def stop(self, signal: int, after: float) -> None:
+        for rank in self._ranks:
+            rank.stop(signal, after, self._launch.job.shutdown_timeout)
+
+    def end_attempt(self) -> None:
+        if self._guard:
+            self._guard.close()
+        self._guard, self._ranks = None, []

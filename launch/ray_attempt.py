@@ -1,0 +1,87 @@
+"""One attempt at a job under Ray: start every rank, relay what they produce, and end them together."""
+
+import signal
+import time
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayError
+
+from .blame import LostNode
+from .cluster import ANSWER_SECONDS, Placement, last_line
+from .driver import POLL_SECONDS, Driver
+from .environment import attempt_variables, rank_variables
+from .node import Update
+
+
+class Attempt:
+    """Each node has one call in flight, so a silent node holds up no other."""
+
+    def __init__(self, driver: Driver, placement: Placement) -> None:
+        self._driver, self._placement = driver, placement
+        self._calls: dict[Any, int] = {}
+        self._heard = dict.fromkeys(placement.nodes, time.time())
+
+    def run(self, run_id: str) -> None:
+        """Returns when every rank has ended."""
+        self._driver.begin_attempt()
+        self._start(run_id)
+        order = None
+        while self._calls:
+            if order is None and (order := self._driver.stop_order() or self._drain_order()):
+                for node in self._placement.nodes.values():
+                    node.worker.stop.remote(*order)
+            if not self._poll():
+                time.sleep(POLL_SECONDS)
+
+    def _start(self, run_id: str) -> None:
+        nodes, launch = self._placement.nodes, self._driver.launch
+        try:
+            port = ray.get(nodes[0].worker.free_port.remote(), timeout=ANSWER_SECONDS)
+        except RayError as error:
+            self._lose(0, last_line(error))
+            return
+        shared = attempt_variables(launch, run_id, self._driver.restarts, nodes[0].info.ip, port)
+        for index, node in nodes.items():
+            self._calls[node.worker.start.remote(rank_variables(launch.job.layout, index, shared))] = index
+
+    def _drain_order(self) -> tuple[int, float] | None:
+        for node in self._placement.draining():
+            self._driver.notify(f"Ray is draining {node.info.host}, so the ranks get SIGTERM")
+            self._driver.lost.append(LostNode(f"{node.info.host} was drained", time.time()))
+        return (int(signal.SIGTERM), 0.0) if self._driver.lost else None
+
+    def _poll(self) -> bool:
+        """Takes the answers that have come, and asks again. Returns whether more is waiting."""
+        ready, silent = ray.wait(list(self._calls), num_returns=len(self._calls), timeout=POLL_SECONDS)
+        for call in silent:
+            if time.time() - self._heard[self._calls[call]] > ANSWER_SECONDS:
+                self._lose(self._calls.pop(call), f"it has not answered for {ANSWER_SECONDS:g} s")
+        updates = [update for call in ready if (update := self._answer(call))]
+        began = time.time()
+        for update in updates:
+            self._driver.relay(update)
+        # Time spent waiting for a slow terminal is no node's fault.
+        self._heard = {index: heard + time.time() - began for index, heard in self._heard.items()}
+        return not self._calls or any(len(lines.data) > 1 << 18 for u in updates for lines in u.lines)
+
+    def _answer(self, call: Any) -> Update | None:
+        index = self._calls.pop(call)
+        try:
+            update: Update | None = ray.get(call)
+        except RayError as error:
+            unreachable = isinstance(error, ActorUnavailableError)
+            self._lose(index, "its connection broke" if unreachable else last_line(error))
+            return None
+        self._heard[index] = time.time()
+        if update is None or not update.done:
+            self._calls[self._placement.nodes[index].worker.poll.remote()] = index
+        return update
+
+    def _lose(self, index: int, reason: str) -> None:
+        layout = self._driver.launch.job.layout
+        first, last = sum(layout[:index]), sum(layout[: index + 1]) - 1
+        ranks = f"rank {first}" if first == last else f"ranks {first} to {last}"
+        host = self._placement.nodes[index].info.host
+        self._driver.lost.append(LostNode(f"{host} was lost, with {ranks}: {reason}", self._heard[index]))
+        self._placement.drop(index)
