@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import secrets
 import site
 import sys
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 # Without the last of these, Ray finds its own address by opening a socket towards a public DNS server.
 QUIET = {
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or, under `uv run`, Ray starts its workers through uv too
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled://",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -36,7 +38,8 @@ def environment(environ: Mapping[str, str], scratch: Path) -> dict[str, str]:
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     kept = {name: value for name, value in environ.items() if not name.startswith("RAY_")}
     private = dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), str(scratch))
-    return kept | QUIET | _TUNING | private | {"PYTHONUSERBASE": site.getuserbase()}
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}  # not every Ray's default
+    return kept | QUIET | _TUNING | private | token | {"PYTHONUSERBASE": site.getuserbase()}
 
 
 def start(gpus_by_node: Sequence[Sequence[str]]) -> str:
