@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .events import Failure
 
+_SIGNALS = {each.value: each.name for each in signal.Signals}
 # What a rank raises when a peer has failed: gradhooks's errors, then those of Gloo, NCCL and the store.
 _FOLLOW_ON = re.compile(
     r"\b(RankLostError|BackwardError|UnevenInputsError|StallError|DistNetworkError|DistStoreError"
@@ -49,7 +50,7 @@ class Exit:
         output = self.error or self.stderr
         if self.code > 0:
             return Failure(f"{who} exited with code {self.code}", self.code, self.rank, output)
-        summary = f"{who} was killed by {signal_name(-self.code)}"
+        summary = f"{who} was killed by {_SIGNALS.get(-self.code, f'signal {-self.code}')}"
         if self.code == -signal.SIGKILL:
             summary, output = f"{summary} (the kernel sends this when memory runs out)", ""
         return Failure(summary, 128 - self.code, self.rank, output)
@@ -69,10 +70,6 @@ def first_failure(exits: Iterable[Exit], lost: Iterable[LostNode] = ()) -> Failu
     suspects = [(e.follows, e.time - (e.code == -signal.SIGABRT), e.failure()) for e in exits if e.failed]
     suspects += [(False, node.time, Failure(node.summary)) for node in lost]
     return min(suspects, key=lambda suspect: suspect[:2])[2] if suspects else None
-
-
-def signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
 def recorded_error(path: Path) -> tuple[str, float] | None:

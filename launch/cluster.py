@@ -4,37 +4,29 @@ import logging
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import chdir, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
 import ray
-from ray._private.state import (
-    state,
-)  # Ray has no public call for drain notices or the autoscaler's node types
+from ray._private.state import state  # drain notices and node types have no public call
 from ray.exceptions import ActorUnschedulableError, AuthenticationError, RayActorError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from . import embedded, shipping
 from .spec import Launch, LaunchError, count
-from .worker import NodeInfo, Worker
+from .worker import Placed, Worker
 
 ANSWER_SECONDS = 60.0  # a node that takes longer over any call is lost
 BOOT_SECONDS = 600.0  # for a cloud to start a node
 
 
-@dataclass
-class Placed:
-    worker: Any
-    info: NodeInfo
-
-
 def connect(launch: Launch) -> None:
     address = launch.address
     if address is None:
-        address = embedded.start([() for _ in launch.job.layout])
+        address = embedded.start(len(launch.job.layout))
     elif address != "auto":
         _check_reachable(address)
     try:
@@ -69,10 +61,10 @@ def fitted(launch: Launch) -> Launch:
         amounts = sorted((node[resource] for node in nodes if node.get(resource)), reverse=True)
         return float(amounts[:size][-1]) if amounts else 0.0
 
-    job = job.fitted(each_has("GPU"), each_has("CPU"))
-    return replace(
-        launch, job=replace(job, device="cuda") if job.device == "auto" and each_has("GPU") else job
-    )
+    with chdir(launch.cwd):  # a Job checks its files
+        job = job.fitted(each_has("GPU"), each_has("CPU"))
+        job = replace(job, device="cuda") if job.device == "auto" and each_has("GPU") else job
+    return replace(launch, job=job)
 
 
 def _startable(most: int) -> list[dict[str, float]]:
@@ -111,16 +103,15 @@ class Placement:
             if self._launch.address is not None:
                 self._ship([self.nodes[index] for index in missing])
         except RayError as error:
-            raise LaunchError(
-                f"cannot start on a node (each needs this version of gradhooks): {last_line(error)}"
-            ) from error
+            reason = last_line(error)
+            raise LaunchError(f"cannot start on a node (each needs this gradhooks): {reason}") from error
 
     def draining(self) -> list[Placed]:
         """The nodes that Ray is about to take away. It is asked once a second at most."""
         if not self._launch.on_cluster or time.monotonic() < self._next_look:
             return []
         self._next_look, leaving = time.monotonic() + 1, state.get_draining_nodes()
-        return [node for node in self.nodes.values() if node.info.id in leaving]
+        return [node for node in self.nodes.values() if node.id in leaving]
 
     def _start_missing(self, deadline: float) -> None:
         workers = {i: self._start_worker(i) for i in range(len(self._bundles)) if i not in self.nodes}
@@ -128,7 +119,7 @@ class Placement:
         self._wait_for(answers)
         for (index, worker), answer in zip(workers.items(), answers, strict=True):
             try:
-                self.nodes[index] = Placed(worker, ray.get(answer))
+                self.nodes[index] = Placed(worker, *ray.get(answer))
             except (RayActorError, ActorUnschedulableError) as error:
                 # Ray hands work to a dead node until it notices, and only then moves the bundle.
                 if getattr(error, "actor_init_failed", False) or time.monotonic() > deadline:
@@ -156,18 +147,15 @@ class Placement:
 
     def _wait_for(self, answers: list[Any]) -> None:
         """Waits `--wait` for room, and then a while longer for workers that have room to start."""
-        wait, began, told = self._wait, time.monotonic(), -28.0
+        wait, began, told, is_local = self._wait, time.monotonic(), -28.0, self._launch.address is None
         while ray.wait(answers, num_returns=len(answers), timeout=0.5)[1]:
             waited = time.monotonic() - began
-            placed = ray.util.placement_group_table(self._group)["state"] == "CREATED"
-            placed = placed or self._launch.address is None
-            if waited > wait + ANSWER_SECONDS and placed:
+            placed = is_local or ray.util.placement_group_table(self._group)["state"] == "CREATED"
+            if placed and waited > wait + ANSWER_SECONDS:
                 raise LaunchError(f"Ray found room, but had not started the workers after {waited:.0f} s")
-            if placed:
-                continue
-            if waited > wait:
+            if not placed and waited > wait:
                 raise LaunchError(f"no room after {wait:g} s (see --wait): {self._shortage()}")
-            if waited > told + 30:
+            if not placed and waited > told + 30:
                 self._notify(f"waiting for room, {waited:.0f} of {wait:g} s so far: {self._shortage()}")
                 told = waited
 
@@ -178,7 +166,7 @@ class Placement:
 
     def _ship(self, nodes: list[Placed]) -> None:
         ours = shipping.fingerprint(self._launch)
-        apart = [node for node in nodes if ours is None or node.info.fingerprint != ours]
+        apart = [node for node in nodes if ours is None or node.fingerprint != ours]
         ray.get([node.worker.receive.remote(self._parcel) for node in apart], timeout=10 * ANSWER_SECONDS)
 
     @cached_property
@@ -191,9 +179,8 @@ def _bundles(launch: Launch) -> list[dict[str, float]]:
     job = launch.job
     if launch.address is None:
         return [{"CPU": 1} for _ in job.layout]
-    return [
-        {"CPU": n * job.cpus_per_rank, **({"GPU": n} if job.device == "cuda" else {})} for n in job.layout
-    ]
+    each = {"CPU": job.cpus_per_rank} | ({"GPU": 1} if job.device == "cuda" else {})
+    return [{name: ranks * amount for name, amount in each.items()} for ranks in job.layout]
 
 
 def _amounts(resources: dict[str, float]) -> str:

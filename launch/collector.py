@@ -41,7 +41,5 @@ class Collector:
                     file.write(data)
             except OSError as error:
                 if not self._warned:
-                    self._warn(
-                        f"cannot write telemetry to {self._folder} ({error.strerror}); training goes on"
-                    )
+                    self._warn(f"cannot write to {self._folder} ({error.strerror}); training goes on")
                 self._warned = True

@@ -32,9 +32,8 @@ class Console:
     def lines(self, lines: Lines) -> None:
         prefix = f"[rank {lines.rank}] "
         text = lines.data.decode(errors="replace").removesuffix("\n")
-        self._write(
-            prefix + text.replace("\n", f"\n{prefix}"), self._stderr if lines.stderr else self._stdout
-        )
+        stream = self._stderr if lines.stderr else self._stdout
+        self._write(prefix + text.replace("\n", f"\n{prefix}"), stream)
 
     def notice(self, text: str) -> None:
         self._write(f"gradhooks: {text}", self._stderr)

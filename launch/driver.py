@@ -50,12 +50,10 @@ class Driver:
         for lines in update.lines:
             self.send(lines)
         self._exits += update.exits
-        self._frozen |= update.frozen_for > self.launch.abort_after
+        self._frozen |= bool(update.frozen)
         if ranks := ", ".join(f"rank {ended.rank}" for ended in update.exits if ended.overdue):
-            seconds = self.launch.job.shutdown_timeout
-            self.notify(
-                f"killed {ranks}: still running {seconds:g} s after the signal (see --shutdown-timeout)"
-            )
+            late = f"still running {self.launch.job.shutdown_timeout:g} s after the signal"
+            self.notify(f"killed {ranks}: {late} (see --shutdown-timeout)")
 
     def stop_order(self) -> tuple[int, float] | None:
         """Once the attempt is over: which signal its ranks get, and in how many seconds."""

@@ -5,7 +5,7 @@ import os
 import secrets
 import site
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -42,19 +42,18 @@ def environment(environ: Mapping[str, str], scratch: Path) -> dict[str, str]:
     return kept | QUIET | _TUNING | private | token | {"PYTHONUSERBASE": site.getuserbase()}
 
 
-def start(gpus_by_node: Sequence[Sequence[str]]) -> str:
+def start(nodes: int) -> str:
     """Starts the nodes in this process's session, behind a fresh token. Returns the cluster's address."""
     from ray.cluster_utils import Cluster
 
     if sys.platform == "linux":  # adopt orphans, so that `stop` leaves not even a zombie
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     cluster = Cluster(shutdown_at_exit=False)
-    for gpus in gpus_by_node:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    for _ in range(nodes):
         cluster.add_node(
             node_ip_address=LOOPBACK,
             num_cpus=1,
-            num_gpus=len(gpus),
+            num_gpus=0,  # the ranks get theirs from `on_this_machine`
             resources={"TPU": 0},  # looking for TPUs asks a metadata service too
             object_store_memory=80 << 20,
             include_dashboard=False,

@@ -55,7 +55,8 @@ def defaults(ip: str | None, threads: int | None) -> dict[str, str]:
     if threads:
         found["OMP_NUM_THREADS"] = str(threads)
     # Left alone, Gloo listens on whatever the host name resolves to, which peers often cannot reach.
-    if interface := _interface_of(ip):
+    interfaces = {each.address: name for name, some in psutil.net_if_addrs().items() for each in some}
+    if interface := interfaces.get(ip or ""):
         found["GLOO_SOCKET_IFNAME"] = interface
         if ip == LOOPBACK:
             found["NCCL_SOCKET_IFNAME"] = interface
@@ -98,10 +99,3 @@ def local_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
     visible = environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(present))))
     names = (name.strip() for name in visible.split(","))
     return tuple(name for name in names if present and name and not name.startswith("-"))
-
-
-def _interface_of(ip: str | None) -> str | None:
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(address.address == ip for address in addresses):
-            return str(name)
-    return None

@@ -37,11 +37,8 @@ class Guard:
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-        self.own_session(process.pid)
+        self._tell("session", process.pid)
         return process
-
-    def own_session(self, leader: int) -> None:
-        self._tell("session", leader)
 
     def own_folder(self, folder: Path) -> None:
         self._tell("folder", str(folder))

@@ -15,7 +15,6 @@ from .spec import Launch, LaunchError
 
 # Ray's own limits leave a wrong address, or a cluster whose head is gone, unexplained for minutes.
 _PATIENCE = {"RAY_NUM_REDIS_GET_RETRIES": "3", "RAY_gcs_server_request_timeout_seconds": "15"}
-_PASSED_ON = ("OMP_NUM_THREADS",)
 
 
 class Launcher:
@@ -26,7 +25,7 @@ class Launcher:
             env = embedded.environment(launch.environ, scratch)
         else:
             env = embedded.QUIET | _PATIENCE | launch.environ
-            passed = {name: launch.environ[name] for name in _PASSED_ON if name in launch.environ}
+            passed = {name: value for name, value in launch.environ.items() if name == "OMP_NUM_THREADS"}
             launch = dataclasses.replace(launch, environ=passed)  # the rest may hold secrets
         if "PYTHONPATH" in env:
             env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, env["PYTHONPATH"].split(os.pathsep)))

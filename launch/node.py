@@ -21,7 +21,7 @@ class Update:
     lines: list[Lines]
     telemetry: dict[str, bytes]
     exits: list[Exit]
-    frozen_for: float  # the longest that any rank has been suspended
+    frozen: list[int]  # the ranks that have been suspended for `abort_after`
     done: bool  # every rank has ended, and nothing is left to send
 
 
@@ -54,9 +54,10 @@ class Node:
         lines = {rank: rank.take_lines() for rank in self._ranks}
         self._ranks = [rank for rank in self._ranks if rank not in exits or lines[rank]]
         ended = [exit for rank, exit in exits.items() if not lines[rank]]
-        telemetry, frozen_for = self._tail.read(), max((r.frozen_for() for r in self._ranks), default=0.0)
+        frozen = [rank.rank for rank in self._ranks if rank.frozen_for() > self._launch.abort_after]
+        telemetry = self._tail.read()
         done = not self._ranks and not telemetry
-        return Update([each for some in lines.values() for each in some], telemetry, ended, frozen_for, done)
+        return Update([each for some in lines.values() for each in some], telemetry, ended, frozen, done)
 
     def stop(self, signal: int, after: float) -> None:
         for rank in self._ranks:

@@ -62,11 +62,8 @@ def _check_plugins(job: Job, loaded: config.Config) -> None:
     beside += job.env.get("PYTHONPATH", "").split(os.pathsep)
     for key, name in (("strategy.name", loaded.strategy.name), ("codec.name", loaded.codec.name)):
         top = name.partition(":")[0].partition(".")[0]
-        if (
-            ":" in name
-            and top not in sys.modules
-            and not (PathFinder.find_spec(top, beside) or find_spec(top))
-        ):
+        is_plugin = ":" in name and top not in sys.modules
+        if is_plugin and not (PathFinder.find_spec(top, beside) or find_spec(top)):
             raise ConfigError(f'{key}: "{name}" needs a module "{top}", beside the script or installed')
 
 
@@ -105,6 +102,4 @@ def _check_launcher(job: Job, address: str | None, gpus: int) -> None:
     if len(layout) > MAX_LOCAL_NODES:
         raise LaunchError(f"at most {MAX_LOCAL_NODES} nodes run on one machine; give a cluster's --address")
     if job.device == "cuda" and gpus < sum(layout):
-        raise LaunchError(
-            f"--device cuda needs a GPU for each rank: {sum(layout)}, and this machine has {gpus}"
-        )
+        raise LaunchError(f"--device cuda needs a GPU for each rank: {sum(layout)}, and there are {gpus}")

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,9 +21,7 @@ LAST_LINES = 30
 class Rank:
     """Starts the process, and notes when and how it ends."""
 
-    def __init__(
-        self, guard: Guard, host: str, command: Sequence[str], env: Mapping[str, str], cwd: Path
-    ) -> None:
+    def __init__(self, guard: Guard, host: str, command: list[str], env: dict[str, str], cwd: Path) -> None:
         self.rank, self._host = int(env["RANK"]), host
         pipe = subprocess.PIPE
         self._process = guard.start(command, env=env, cwd=cwd, stdout=pipe, stderr=pipe, bufsize=0)

@@ -41,14 +41,14 @@ class Attempt:
         except RayError as error:
             self._lose(0, last_line(error))
             return
-        shared = attempt_variables(launch, run_id, self._driver.restarts, nodes[0].info.ip, port)
+        shared = attempt_variables(launch, run_id, self._driver.restarts, nodes[0].ip, port)
         for index, node in nodes.items():
             self._calls[node.worker.start.remote(rank_variables(launch.job.layout, index, shared))] = index
 
     def _drain_order(self) -> tuple[int, float] | None:
         for node in self._placement.draining():
-            self._driver.notify(f"Ray is draining {node.info.host}, so the ranks get SIGTERM")
-            self._driver.lost.append(LostNode(f"{node.info.host} was drained", time.time()))
+            self._driver.notify(f"Ray is draining {node.host}, so the ranks get SIGTERM")
+            self._driver.lost.append(LostNode(f"{node.host} was drained", time.time()))
         return (int(signal.SIGTERM), 0.0) if self._driver.lost else None
 
     def _poll(self) -> bool:
@@ -82,6 +82,6 @@ class Attempt:
         layout = self._driver.launch.job.layout
         first, last = sum(layout[:index]), sum(layout[: index + 1]) - 1
         ranks = f"rank {first}" if first == last else f"ranks {first} to {last}"
-        host = self._placement.nodes[index].info.host
+        host = self._placement.nodes[index].host
         self._driver.lost.append(LostNode(f"{host} was lost, with {ranks}: {reason}", self._heard[index]))
         self._placement.drop(index)

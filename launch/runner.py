@@ -63,19 +63,14 @@ def run(script: Any, args: Sequence[Any] = (), *, report: bool = True, **options
     try:
         call = pickle.dumps((list(map(os.path.abspath, sys.path)), cloudpickle.dumps((script, tuple(args)))))
     except (pickle.PicklingError, TypeError) as error:
-        raise LaunchError(
-            f"cannot send the function, its arguments and the globals it uses: {error}"
-        ) from error
+        raise LaunchError(f"cannot send the function, its arguments and its globals: {error}") from error
     result, values = _run(prepare(Job(f"{__package__}.call", module=True, **options), call), report)
-    outcome = JobFailedError(str(result.failure)) if result.failure else Returned(map(_loaded, values))
+    returned = (value and pickle.loads(value) for value in values)  # None if it called sys.exit(0)
+    outcome = JobFailedError(str(result.failure)) if result.failure else Returned(returned)
     outcome.result = result
     if isinstance(outcome, JobFailedError):
         raise outcome
     return outcome
-
-
-def _loaded(value: bytes | None) -> Any:
-    return pickle.loads(value) if value else None  # the function may have called sys.exit(0)
 
 
 def _run(launch: Launch, report: bool) -> tuple[Result, Sequence[bytes | None]]:
@@ -87,11 +82,9 @@ def _run(launch: Launch, report: bool) -> tuple[Result, Sequence[bytes | None]]:
         raise
     if report:
         _report(launch.shown_folder)
-    if session.signals:
-        _say(f"stopped by {signal.Signals(session.signals[0]).name}")
-        raise (
-            KeyboardInterrupt if session.signals[0] == signal.SIGINT else SystemExit(128 + session.signals[0])
-        )
+    if number := next(iter(session.signals), 0):
+        _say(f"stopped by {signal.Signals(number).name}")
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
     if finished.failure:
         after = f" after {count(finished.restarts, 'restart')}" if finished.restarts else ""
         _say(f"the job failed{after}. First failure: {finished.failure}")

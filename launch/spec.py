@@ -53,8 +53,9 @@ class Job:
     cpus_per_rank: int = 1
 
     def __post_init__(self) -> None:
-        _check_choice("--launcher", self.launcher, LAUNCHERS)
-        _check_choice("--device", self.device, DEVICES)
+        for name, choices in (("launcher", LAUNCHERS), ("device", DEVICES)):
+            if (value := getattr(self, name)) not in choices:
+                raise LaunchError(f"--{name} must be one of {', '.join(choices)}, not {value!r}")
         if isinstance(self.args, str) or isinstance(self.settings, str):
             raise LaunchError("args and settings are lists of strings, not one string")
         if self.max_restarts < 0:
@@ -133,10 +134,8 @@ class Launch:
         return self.job.launcher == "ray" and self.address is not None
 
     def headline(self) -> str:
-        job, size = (
-            self.job,
-            f"{count(sum(self.job.layout), 'rank')} on {count(len(self.job.layout), 'node')}",
-        )
+        job = self.job
+        size = f"{count(sum(job.layout), 'rank')} on {count(len(job.layout), 'node')}"
         where = f"of the Ray cluster at {self.address}" if self.address else "of an embedded Ray cluster"
         where = "through torchrun" if job.launcher == "torchrun" else where
         device = "CUDA" if job.device == "cuda" or (job.device == "auto" and self.gpus) else "CPU"
@@ -162,8 +161,3 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 def count(number: float, noun: str) -> str:
     return f"{number:g} {noun}{'' if number == 1 else 's'}"
-
-
-def _check_choice(flag: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise LaunchError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")

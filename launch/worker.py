@@ -4,8 +4,8 @@ import os
 import shutil
 import socket
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import ray
 
@@ -14,8 +14,8 @@ from .node import Node
 from .spec import Launch
 
 
-@dataclass(frozen=True)
-class NodeInfo:
+class Placed(NamedTuple):
+    worker: Any
     id: str
     host: str
     ip: str
@@ -36,9 +36,9 @@ class Worker(Node):
         env |= {**launch.job.env, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
         super().__init__(launch, f"{socket.gethostname()} ({self._ip})", env)
 
-    def describe(self) -> NodeInfo:
+    def describe(self) -> tuple[str, str, str, str | None]:
         files = shipping.fingerprint(self._launch) if self._launch.address else None
-        return NodeInfo(ray.get_runtime_context().get_node_id(), self._host, self._ip, files)
+        return ray.get_runtime_context().get_node_id(), self._host, self._ip, files
 
     def receive(self, parcel: shipping.Parcel) -> None:
         """Runs the script from a copy of its folder, which lasts through restarts."""
