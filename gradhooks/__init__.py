@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gradhooks import elastic as elastic
     from gradhooks import fx as fx
     from gradhooks.comm.startup import init as init
     from gradhooks.config import Config as Config
@@ -63,7 +64,7 @@ __all__ = [*_HOME, "fx"]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("fx", "launch"):
+    if name in ("elastic", "fx", "launch"):
         return import_module(f"gradhooks.{name}")
     if name not in _HOME:
         raise AttributeError(f"module 'gradhooks' has no attribute {name!r}")

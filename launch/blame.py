@@ -43,17 +43,21 @@ class Exit:
         aborted = self.code == -signal.SIGABRT  # as NCCL and Gloo do on a peer's failure
         return not self.frozen and (aborted or (self.code > 0 and _FOLLOW_ON.search(self.error) is not None))
 
+    @property
+    def how(self) -> str:
+        if self.code >= 0:
+            return f"exited with code {self.code}"
+        hint = " (the kernel sends this when memory runs out)" if self.code == -signal.SIGKILL else ""
+        return f"was killed by {_SIGNALS.get(-self.code, f'signal {-self.code}')}{hint}"
+
     def failure(self) -> Failure:
         who = f"rank {self.rank} on {self.host}"
         if self.frozen:
             return Failure(f"{who} was frozen (suspended by a signal)", 1, self.rank)
-        output = self.error or self.stderr
-        if self.code > 0:
-            return Failure(f"{who} exited with code {self.code}", self.code, self.rank, output)
-        summary = f"{who} was killed by {_SIGNALS.get(-self.code, f'signal {-self.code}')}"
-        if self.code == -signal.SIGKILL:
-            summary, output = f"{summary} (the kernel sends this when memory runs out)", ""
-        return Failure(summary, 128 - self.code, self.rank, output)
+        output = "" if self.code == -signal.SIGKILL else self.error or self.stderr
+        return Failure(
+            f"{who} {self.how}", self.code if self.code > 0 else 128 - self.code, self.rank, output
+        )
 
 
 @dataclass(frozen=True)

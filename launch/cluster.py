@@ -86,6 +86,7 @@ class Placement:
         self._group: Any = None
         self._next_look = 0.0
         self.nodes: dict[int, Placed] = {}
+        self.deadlines: dict[str, int] = {}  # of each draining node: Unix time in ms, or 0
 
     def fill(self, replacing: bool = False) -> None:
         """Starts a worker wherever there is none: on all nodes at first, later on those that were lost."""
@@ -93,8 +94,7 @@ class Placement:
         if self.draining():  # Ray would keep the node's bundle there until the node is gone
             self.close()
         self._group = self._group or ray.util.placement_group(self._bundles, strategy="STRICT_SPREAD")
-        booting = replacing or len(_startable(2)) > 1  # the head is one of them
-        self._wait = self._launch.job.wait or (BOOT_SECONDS if booting else 30.0)
+        self._wait = self._patience(replacing)
         missing = [index for index in range(len(self._bundles)) if index not in self.nodes]
         deadline = time.monotonic() + self._wait + ANSWER_SECONDS
         try:
@@ -106,12 +106,16 @@ class Placement:
             reason = last_line(error)
             raise LaunchError(f"cannot start on a node (each needs this gradhooks): {reason}") from error
 
+    def _patience(self, replacing: bool) -> float:
+        booting = replacing or len(_startable(2)) > 1  # the head is one of them
+        return self._launch.job.wait or (BOOT_SECONDS if booting else 30.0)
+
     def draining(self) -> list[Placed]:
         """The nodes that Ray is about to take away. It is asked once a second at most."""
         if not self._launch.on_cluster or time.monotonic() < self._next_look:
             return []
-        self._next_look, leaving = time.monotonic() + 1, state.get_draining_nodes()
-        return [node for node in self.nodes.values() if node.id in leaving]
+        self._next_look, self.deadlines = time.monotonic() + 1, state.get_draining_nodes()
+        return [node for node in self.nodes.values() if node.id in self.deadlines]
 
     def _start_missing(self, deadline: float) -> None:
         workers = {i: self._start_worker(i) for i in range(len(self._bundles)) if i not in self.nodes}
@@ -131,19 +135,25 @@ class Placement:
         ray.kill(self.nodes.pop(index).worker)
 
     def close(self) -> None:
-        for answer in [node.worker.close.remote() for node in self.nodes.values()]:
+        self._close(list(self.nodes.values()))
+        if self._group is not None:
+            ray.util.remove_placement_group(self._group)
+        self._group, self.nodes = None, {}
+
+    def _close(self, nodes: list[Placed]) -> None:
+        for answer in [node.worker.close.remote() for node in nodes]:
             with suppress(RayError):
                 if place := ray.get(answer, timeout=15):
                     self._notify(f"the job wrote files in its working directory; they are in {place}")
-        ray.util.remove_placement_group(self._group)
-        self._group, self.nodes = None, {}
 
     def _start_worker(self, index: int) -> Any:
-        cpus, gpus = int(self._bundles[index]["CPU"]), self._bundles[index].get("GPU", 0)
         strategy = PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=index)
+        return self._worker(index, self._bundles[index], scheduling_strategy=strategy)
+
+    def _worker(self, index: int, bundle: dict[str, float], **where: Any) -> Any:
         actor: Any = ray.remote(Worker)
-        options = actor.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=strategy)
-        return options.remote(self._launch, index, cpus)
+        options = actor.options(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), **where)
+        return options.remote(self._launch, index, int(bundle["CPU"]))
 
     def _wait_for(self, answers: list[Any]) -> None:
         """Waits `--wait` for room, and then a while longer for workers that have room to start."""
@@ -165,7 +175,7 @@ class Placement:
         return f"the job needs {_shapes(self._bundles)}; the cluster has {_shapes(nodes)}, and {free} free"
 
     def _ship(self, nodes: list[Placed]) -> None:
-        ours = shipping.fingerprint(self._launch)
+        ours = shipping.fingerprint(self._launch) if nodes else None
         apart = [node for node in nodes if ours is None or node.fingerprint != ours]
         ray.get([node.worker.receive.remote(self._parcel) for node in apart], timeout=10 * ANSWER_SECONDS)
 

@@ -1,5 +1,6 @@
 """Carries telemetry from each node's own folder to the run folder, in whole lines."""
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -33,9 +34,16 @@ class Collector:
     def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
         self._folder, self._warn = folder, warn
         self._warned = False
+        self._last_node: dict[str, object] = {}
+        self._starts: dict[tuple[str, object], bytes] = {}
 
-    def add(self, files: Mapping[str, bytes]) -> None:
+    def add(self, files: Mapping[str, bytes], node: object = None) -> None:
+        """In an elastic job a rank moves between nodes, whose lines must each follow their own `start`."""
         for name, data in files.items():
+            if self._last_node.get(name) != node:
+                self._last_node[name], data = node, self._starts.get((name, node), b"") + data
+            if starts := re.findall(rb'^{"kind": ?"start".*\n', data, re.MULTILINE):
+                self._starts[name, node] = starts[-1]
             try:
                 with (self._folder / Path(name).name).open("ab") as file:
                     file.write(data)

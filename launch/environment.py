@@ -15,19 +15,19 @@ from .spec import Launch
 LOOPBACK = "127.0.0.1"
 
 
-def rank_variables(layout: Sequence[int], node: int, shared: Mapping[str, str]) -> list[dict[str, str]]:
+def rank_variables(layout: Sequence[int], node: int, shared: Mapping[str, str]) -> dict[int, dict[str, str]]:
     """For each rank of `node`."""
     first, world = sum(layout[:node]), sum(layout)
     sizes = {"WORLD_SIZE": world, "ROLE_WORLD_SIZE": world, "LOCAL_WORLD_SIZE": layout[node]}
     sizes |= {"GROUP_RANK": node, "GROUP_WORLD_SIZE": len(layout)}
     ranks = ({"RANK": first + n, "ROLE_RANK": first + n, "LOCAL_RANK": n} for n in range(layout[node]))
-    return [{**shared, **{name: str(number) for name, number in (sizes | own).items()}} for own in ranks]
+    return {own["RANK"]: {**shared, **{name: str(n) for name, n in (sizes | own).items()}} for own in ranks}
 
 
 def attempt_variables(launch: Launch, run_id: str, attempt: int, host: str, port: int) -> dict[str, str]:
     return {
         "ROLE_NAME": "default",
-        "MASTER_ADDR": loopback_name() if host == LOOPBACK else host,
+        "MASTER_ADDR": reachable_name(host),
         "MASTER_PORT": str(port),
         "TORCHELASTIC_RUN_ID": run_id,
         "TORCHELASTIC_RESTART_COUNT": str(attempt),
@@ -73,6 +73,10 @@ def write_config(launch: Launch, scratch: Path) -> dict[str, str]:
     path = scratch / "config.json"
     path.write_text(json.dumps(config))
     return {"GRADHOOKS_CONFIG": str(path)}
+
+
+def reachable_name(ip: str) -> str:
+    return loopback_name() if ip == LOOPBACK else ip
 
 
 def loopback_name() -> str:

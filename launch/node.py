@@ -1,7 +1,7 @@
 """The ranks of one node, under either launcher: starts them, and hands over their output and telemetry."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,7 +34,7 @@ class Node:
         self._guard: Guard | None = None
         self._ranks: list[Rank] = []
 
-    def start(self, ranks: Sequence[dict[str, str]]) -> None:
+    def start(self, ranks: Mapping[int, dict[str, str]]) -> None:
         """Starts an attempt, once nothing is left of the last one. `ranks` holds each one's variables."""
         self.end_attempt()
         guard = self._guard = Guard()
@@ -43,11 +43,15 @@ class Node:
         (scratch / "run").mkdir()
         (scratch / "call").write_bytes(self._launch.call or b"")
         self._tail = Tail(scratch / "run")
-        env = self._env | environment.write_config(self._launch, scratch)
-        env |= {"GRADHOOKS_RUN_DIR": str(scratch / "run"), "PWD": str(self._cwd)}
-        for own in ranks:
-            own = own | {"TORCHELASTIC_ERROR_FILE": str(scratch / f"{own['RANK']}.json")}
-            self._ranks.append(Rank(guard, self._host, self._command, env | own, self._cwd))
+        self._scratch, self._shared = scratch, self._env | environment.write_config(self._launch, scratch)
+        self._shared |= {"GRADHOOKS_RUN_DIR": str(scratch / "run"), "PWD": str(self._cwd)}
+        self.add(ranks)
+
+    def add(self, ranks: Mapping[int, dict[str, str]]) -> None:
+        assert self._guard is not None
+        for number, own in ranks.items():
+            env = self._shared | own | {"TORCHELASTIC_ERROR_FILE": str(self._scratch / f"{number}.json")}
+            self._ranks.append(Rank(number, self._guard, self._host, self._command, env, self._cwd))
 
     def poll(self) -> Update:
         exits = {rank: rank.exit for rank in self._ranks if rank.exit}  # first, so no last word is missed
@@ -59,9 +63,10 @@ class Node:
         done = not self._ranks and not telemetry
         return Update([each for some in lines.values() for each in some], telemetry, ended, frozen, done)
 
-    def stop(self, signal: int, after: float) -> None:
+    def stop(self, signal: int, after: float, only: int | None = None) -> None:
         for rank in self._ranks:
-            rank.stop(signal, after, self._launch.job.shutdown_timeout)
+            if only in (None, rank.rank):
+                rank.stop(signal, after, self._launch.job.shutdown_timeout)
 
     def end_attempt(self) -> None:
         if self._guard:

@@ -28,6 +28,10 @@ def prepare(job: Job, call: bytes | None = None) -> Launch:
     _check_launcher(job, address, len(gpus))
     given = config.combine(job.config, job.settings)
     loaded = _load_alone(given)
+    if job.least_nodes and loaded.optimizer.shard:
+        raise LaunchError(
+            "optimizer.shard cannot go with --nnodes MIN:MAX: a lost rank takes its share with it"
+        )
     if address is None:
         _check_plugins(job, loaded)
     plan = given.get("strategy", {}).get("plan")

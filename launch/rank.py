@@ -21,8 +21,10 @@ LAST_LINES = 30
 class Rank:
     """Starts the process, and notes when and how it ends."""
 
-    def __init__(self, guard: Guard, host: str, command: list[str], env: dict[str, str], cwd: Path) -> None:
-        self.rank, self._host = int(env["RANK"]), host
+    def __init__(
+        self, rank: int, guard: Guard, host: str, command: list[str], env: dict[str, str], cwd: Path
+    ) -> None:
+        self.rank, self._host = rank, host
         pipe = subprocess.PIPE
         self._process = guard.start(command, env=env, cwd=cwd, stdout=pipe, stderr=pipe, bufsize=0)
         stdout, stderr = self._process.stdout, self._process.stderr
@@ -69,6 +71,9 @@ class Rank:
     def _wait(self) -> None:
         code = self._process.wait()
         self._ended.set()
+        with suppress(OSError):
+            if code < 0:  # its data loader's workers would hold its pipes and sockets open
+                os.killpg(self._process.pid, signal.SIGKILL)
         error, when = recorded_error(self._error_file) or ("", self._frozen_since or time.time())
         how = self._stopped, self._stopped and self._frozen_since is not None, self._overdue
         self._stdout.join()

@@ -12,6 +12,7 @@ from .cluster import ANSWER_SECONDS, Placement, last_line
 from .driver import POLL_SECONDS, Driver
 from .environment import attempt_variables, rank_variables
 from .node import Update
+from .worker import Placed
 
 
 class Attempt:
@@ -28,25 +29,34 @@ class Attempt:
         self._start(run_id)
         order = None
         while self._calls:
-            if order is None and (order := self._driver.stop_order() or self._drain_order()):
+            if order is None and (order := self._driver.stop_order() or self._steer()):
                 for node in self._placement.nodes.values():
                     node.worker.stop.remote(*order)
-            if not self._poll():
-                time.sleep(POLL_SECONDS)
+            self._rest(is_busy=self._poll())
+
+    def _rest(self, is_busy: bool) -> None:
+        time.sleep(0 if is_busy else POLL_SECONDS)
 
     def _start(self, run_id: str) -> None:
-        nodes, launch = self._placement.nodes, self._driver.launch
-        try:
-            port = ray.get(nodes[0].worker.free_port.remote(), timeout=ANSWER_SECONDS)
-        except RayError as error:
-            self._lose(0, last_line(error))
-            return
-        shared = attempt_variables(launch, run_id, self._driver.restarts, nodes[0].ip, port)
-        for index, node in nodes.items():
-            self._calls[node.worker.start.remote(rank_variables(launch.job.layout, index, shared))] = index
+        layout = self._driver.launch.job.layout
+        if shared := self._shared_variables(run_id, 0):
+            for index, node in self._placement.nodes.items():
+                self._calls[node.worker.start.remote(rank_variables(layout, index, shared))] = index
 
-    def _drain_order(self) -> tuple[int, float] | None:
-        for node in self._placement.draining():
+    def _shared_variables(self, run_id: str, first: int) -> dict[str, str] | None:
+        node = self._placement.nodes[first]
+        try:
+            port = ray.get(node.worker.free_port.remote(), timeout=ANSWER_SECONDS)
+        except RayError as error:
+            self._lose(first, last_line(error))
+            return None
+        return attempt_variables(self._driver.launch, run_id, self._driver.restarts, node.ip, port)
+
+    def _steer(self) -> tuple[int, float] | None:
+        return self._drain_order(self._placement.draining())
+
+    def _drain_order(self, draining: list[Placed]) -> tuple[int, float] | None:
+        for node in draining:
             self._driver.notify(f"Ray is draining {node.host}, so the ranks get SIGTERM")
             self._driver.lost.append(LostNode(f"{node.host} was drained", time.time()))
         return (int(signal.SIGTERM), 0.0) if self._driver.lost else None
@@ -57,13 +67,21 @@ class Attempt:
         for call in silent:
             if time.time() - self._heard[self._calls[call]] > ANSWER_SECONDS:
                 self._lose(self._calls.pop(call), f"it has not answered for {ANSWER_SECONDS:g} s")
-        updates = [update for call in ready if (update := self._answer(call))]
-        began = time.time()
-        for update in updates:
-            self._driver.relay(update)
+        answers = [(self._calls[call], self._answer(call)) for call in ready]
+        updates, began = {index: update for index, update in answers if update}, time.time()
+        for index, update in updates.items():
+            self._relay(index, update)
         # Time spent waiting for a slow terminal is no node's fault.
         self._heard = {index: heard + time.time() - began for index, heard in self._heard.items()}
-        return not self._calls or any(len(lines.data) > 1 << 18 for u in updates for lines in u.lines)
+        return not self._calls or any(
+            len(lines.data) > 1 << 18 for u in updates.values() for lines in u.lines
+        )
+
+    def _relay(self, index: int, update: Update) -> None:
+        self._driver.relay(update)
+
+    def _has_ended(self, index: int, update: Update) -> bool:
+        return update.done
 
     def _answer(self, call: Any) -> Update | None:
         index = self._calls.pop(call)
@@ -74,7 +92,7 @@ class Attempt:
             self._lose(index, "its connection broke" if unreachable else last_line(error))
             return None
         self._heard[index] = time.time()
-        if update is None or not update.done:
+        if update is None or not self._has_ended(index, update):
             self._calls[self._placement.nodes[index].worker.poll.remote()] = index
         return update
 

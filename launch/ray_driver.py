@@ -8,6 +8,7 @@ import ray
 from . import cluster, embedded
 from .driver import Driver
 from .events import Failure, Finished, Started
+from .pool import Pool
 from .ray_attempt import Attempt
 from .spec import LaunchError
 
@@ -25,19 +26,23 @@ def run(driver: Driver) -> Finished:
         if launch.on_cluster:
             driver.launch = cluster.fitted(launch)
             driver.notify(driver.launch.headline())
-        return _attempts(driver, cluster.Placement(driver.launch, driver.notify))
+        if launch.job.least_nodes:
+            from .elastic_attempt import ElasticAttempt  # late, since it imports torch
+
+            return _attempts(driver, Pool(driver.launch, driver.notify), ElasticAttempt)
+        return _attempts(driver, cluster.Placement(driver.launch, driver.notify), Attempt)
     finally:
         ray.shutdown()
         if launch.address is None:
             embedded.stop()
 
 
-def _attempts(driver: Driver, placement: cluster.Placement) -> Finished:
+def _attempts(driver: Driver, placement: cluster.Placement, attempt: type[Attempt]) -> Finished:
     run_id, most = str(uuid.uuid4()), driver.launch.job.max_restarts
     try:
         placement.fill()
         while True:
-            Attempt(driver, placement).run(run_id)
+            attempt(driver, placement).run(run_id)
             outcome = driver.outcome()
             if outcome.failure is None or driver.interrupt() or driver.restarts == most:
                 return outcome

@@ -32,8 +32,8 @@ class Job:
     launcher: str = "ray"
     address: str | None = None
     """Ray: a running cluster. torchrun: the rendezvous. Unset: everything runs on this machine."""
-    nnodes: int | None = None
-    """Unset: as many as `nproc_per_node` lists, else one."""
+    nnodes: int | str | None = None
+    """Unset: as many as `nproc_per_node` lists, else one. `"MIN:MAX"` makes the job elastic."""
     nproc_per_node: int | Sequence[int] | str = 1
     """`"gpu"`: a rank for each GPU. `"auto"`: that, or with no GPU as many as the CPUs allow."""
     max_restarts: int = 0
@@ -76,7 +76,16 @@ class Job:
         """The number of ranks on each node. `gpu` and `auto` count as one until `fitted`."""
         asked = 1 if self.nproc_per_node in ("gpu", "auto") else self.nproc_per_node
         counts: Sequence[Any] = (asked,) if isinstance(asked, int) else asked
-        return tuple(counts) * (self.nnodes or 1) if len(counts) == 1 else tuple(counts)
+        return tuple(counts) * (self._nodes[-1] if self._nodes else 1) if len(counts) == 1 else tuple(counts)
+
+    @property
+    def least_nodes(self) -> int | None:
+        """Of an elastic job, whose `layout` is the largest."""
+        return self._nodes[0] if len(self._nodes) == 2 else None
+
+    @property
+    def _nodes(self) -> list[int]:
+        return [] if self.nnodes is None else list(map(int, str(self.nnodes).split(":")))
 
     def fitted(self, gpus: float, cpus: float) -> "Job":
         """With a number in place of `gpu` or `auto`, for nodes that each have so many GPUs and CPUs."""
@@ -89,12 +98,17 @@ class Job:
         return replace(self, nproc_per_node=max(int(cpus // self.cpus_per_rank), 1))
 
     def _check_size(self) -> None:
-        if self.nnodes is not None and not 1 <= self.nnodes <= MAX_NODES:
-            raise LaunchError(f"--nnodes must be from 1 to {MAX_NODES}, not {self.nnodes}")
+        if self.nnodes is not None and not (
+            re.fullmatch(r"[0-9]{1,9}(:[0-9]{1,9})?", str(self.nnodes))
+            and 1 <= self._nodes[0] <= self._nodes[-1] <= MAX_NODES
+        ):
+            raise LaunchError(f"--nnodes must be from 1 to {MAX_NODES}, or MIN:MAX, not {self.nnodes}")
         layout = self.layout
         if not layout or not all(isinstance(count, int) and count >= 1 for count in layout):
             raise LaunchError("--nproc-per-node must be 1 or more on every node, or gpu, or auto")
-        if self.nnodes not in (None, len(layout)):
+        if self.least_nodes and (self.launcher != "ray" or len(set(layout)) > 1):
+            raise LaunchError("--nnodes MIN:MAX needs the Ray launcher, and one number for --nproc-per-node")
+        if self._nodes and self._nodes[-1] != len(layout):
             raise LaunchError(f"--nproc-per-node lists {len(layout)} nodes, but --nnodes is {self.nnodes}")
         if max(layout) > MAX_LOCAL_RANKS:
             raise LaunchError(f"--nproc-per-node must be at most {MAX_LOCAL_RANKS}, not {max(layout)}")
@@ -136,6 +150,8 @@ class Launch:
     def headline(self) -> str:
         job = self.job
         size = f"{count(sum(job.layout), 'rank')} on {count(len(job.layout), 'node')}"
+        if job.least_nodes:
+            size = f"{count(job.layout[0], 'rank')} on each of {job.least_nodes} to {len(job.layout)} nodes"
         where = f"of the Ray cluster at {self.address}" if self.address else "of an embedded Ray cluster"
         where = "through torchrun" if job.launcher == "torchrun" else where
         device = "CUDA" if job.device == "cuda" or (job.device == "auto" and self.gpus) else "CPU"

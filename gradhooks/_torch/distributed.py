@@ -52,6 +52,29 @@ def set_timeout(backend: Backend, seconds: float) -> None:
     (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(_as_timeout(seconds))
 
 
+@needs("torch.distributed:ProcessGroup._get_backend")
+def set_group_timeout(group: Any, seconds: float) -> None:
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        set_timeout(getattr(backend, "wrapped_pg", backend), seconds)
+
+
+@needs("torch.distributed.distributed_c10d:_world.pg_names")
+def abort_groups() -> None:
+    """From any thread: end the NCCL collectives of every process group. Gloo has no abort."""
+    names = distributed_c10d._world.pg_names.copy()
+    for group in sorted(names, key=names.__getitem__, reverse=True):
+        group.abort()
+
+
+@needs("torch.distributed.distributed_c10d:_abort_process_group")
+def discard_groups() -> None:
+    """Like `destroy_process_group()`, but it waits for no peer, and also follows a start that failed."""
+    if dist.is_initialized():
+        distributed_c10d._abort_process_group()
+    distributed_c10d._world.group_count = 0  # a group's keys in the store go by this
+
+
 def _as_timeout(seconds: float) -> timedelta:
     return timedelta(seconds=min(seconds, _NO_TIMEOUT.total_seconds()))
 

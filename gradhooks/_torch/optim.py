@@ -64,3 +64,8 @@ def decorate_state_making(decorator: Callable[[Any], Any]) -> None:
     module = find("torch.distributed.checkpoint.state_dict")
     if hasattr(module, "_init_optim_state"):
         module._init_optim_state = decorator(module._init_optim_state)
+
+
+def forget_scaled_step(scaler: Any) -> None:
+    """A GradScaler remembers an `unscale_` until its `update`, and refuses a second."""
+    getattr(scaler, "_per_optimizer_states", {}).clear()  # a disabled one has none

@@ -22,17 +22,21 @@ def demo(
     settings: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set one config key. Repeatable.")
     ] = None,
+    kill_rank: Annotated[
+        bool, Option("--kill-rank", help="Kill a rank in mid-run, and train on with no restart.")
+    ] = False,
 ) -> None:
     """Train a small language model on two ranks through Ray, and print the report."""
     from gradhooks import launch
 
     on_cluster = address not in (None, "local")
     result = launch.run(
-        "gradhooks.demo.train",
+        "gradhooks.demo.elastic" if kill_rank else "gradhooks.demo.train",
         ["--steps", str(steps)],
         module=True,
         address=address or "local",
-        nproc_per_node=[1, 1] if on_cluster else 2,
+        nnodes="1:2" if kill_rank else None,
+        nproc_per_node=[1, 1] if on_cluster or kill_rank else 2,
         config=config,
         settings=settings or (),
         out=out,

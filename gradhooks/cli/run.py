@@ -23,7 +23,10 @@ def run(
         str | None,
         Option(metavar="HOST:PORT", help="A running Ray cluster (or auto), or torchrun's rendezvous."),
     ] = None,
-    nnodes: Annotated[int | None, Option(metavar="N", help="Nodes.", show_default="1")] = None,
+    nnodes: Annotated[
+        str | None,
+        Option(metavar="N|MIN:MAX", help="Nodes. A range lets them come and go.", show_default="1"),
+    ] = None,
     nproc_per_node: Annotated[
         str,
         Option(

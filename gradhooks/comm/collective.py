@@ -57,7 +57,8 @@ class Nccl(_Collective):
     def abort(self) -> None:
         """End the collectives that are under way, and leave their results undefined."""
         backend, self._backend = self._backend, None
-        backend.abort()
+        if backend is not None:
+            backend.abort()
 
     def close(self) -> None:
         backend, self._backend = self._backend, None

@@ -6,8 +6,8 @@ Nothing is ever sent on the user's group, where it could pair with one of the us
 import os
 import time
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -22,27 +22,30 @@ from gradhooks.comm.control import ControlPlane
 from gradhooks.comm.cpu.channels import CpuChannels
 from gradhooks.comm.cuda_stream import CudaStream
 from gradhooks.comm.exchange import Traffic
+from gradhooks.comm.severing import Sockets
 from gradhooks.comm.state_server import StateServer
 from gradhooks.comm.stream import Channel, CommStream
 from gradhooks.comm.transport import Transport
 from gradhooks.comm.waits import Fault, Waits
 from gradhooks.errors import ConfigError, GradhooksError, Members, UnsupportedError
 
+_Backend = TypeVar("_Backend")
 _Transport = TypeVar("_Transport", bound=Transport)
 
 
 class Communicator:
     """`connect` and the calls that give a channel are collective. The rest are local."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._begin(group)
+    def __init__(self, group: dist.ProcessGroup, recoverable: bool = False) -> None:
+        """If it is `recoverable`, another thread may `interrupt` it, and the process trains on afterwards."""
+        self._begin(group, recoverable)
 
-    def _begin(self, group: dist.ProcessGroup) -> None:
+    def _begin(self, group: dist.ProcessGroup, recoverable: bool) -> None:
         self.rank, self.world = group.rank(), group.size()
         self.global_rank, self.global_world = dist.get_rank(), dist.get_world_size()
         self.members, self.group = Members(dist.get_process_group_ranks(group)), weakref.ref(group)
         self._store: dist.Store | None = None
-        self.waits, self.traffic = Waits(), Traffic()
+        self.waits, self.traffic = Waits(recoverable), Traffic()
         self.streams: list[CommStream] = []
         self.hosts: list[list[int]] = []  # the ranks of each
         self.neighbours: dict[int, int] = {}  # the process id of each global rank on this host
@@ -50,6 +53,7 @@ class Communicator:
         self._timeout = float("inf")
         self._control: ControlPlane | None = None
         self._transports: list[Transport] = []
+        self._gloo_sockets = Sockets()
         self._cpu: CpuChannels | None = None
         self._cuda: dict[torch.device, Channel] = {}
         self.state_server: StateServer | None = None  # which outlives `close`
@@ -85,14 +89,19 @@ class Communicator:
     def restart(self, group: dist.ProcessGroup) -> None:
         """Abort, and become this rank's end of another group. `connect` comes next."""
         self.abort()
-        self._begin(group)
+        self._begin(group, self.waits.is_recoverable)
 
     def abort(self) -> None:
         """Like `close`, but waits for no transfer. The results of those under way are undefined."""
-        for transport in self._transports:
+        self.interrupt()
+        self.close()
+
+    def interrupt(self) -> None:
+        """From any thread, once `waits` has a fault: end the transfers that are under way."""
+        self._gloo_sockets.sever()
+        for transport in self._transports.copy():
             if isinstance(transport, Nccl):
                 transport.abort()
-        self.close()
 
     def close(self) -> None:
         """End the threads and connections, once the devices have finished what was submitted."""
@@ -150,6 +159,18 @@ class Communicator:
         except BaseException as error:
             self.fail(error)
             raise
+        self.confirm()
+
+    def confirm(self) -> None:
+        """Where NCCL may be aborted, wait for the device, and raise unless what it has received is sound.
+
+        The host runs ahead of its device. It must not queue a step that would run on an aborted reduction.
+        """
+        if self.waits.is_recoverable and self._cuda and not self.is_capturing():
+            with self.waits.blocking("its device"):
+                for device in self._cuda:
+                    torch.cuda.current_stream(device).synchronize()
+            self.waits.raise_fault()
 
     def fail(self, error: BaseException, doing: str = "reducing gradients") -> None:
         """End the job for a local error that leaves this rank's transfers out of step with its peers'."""
@@ -177,9 +198,10 @@ class Communicator:
     def gloo(self, name: str, ranks: Sequence[int]) -> Gloo:
         """Collective among `ranks`. Gloo chooses its address only where that is known to work."""
         tried = "gloo" in self._backend_names or len(self.hosts) == 1 or os.environ.get("GLOO_SOCKET_IFNAME")
-        with self.waits.blocking("its peers to connect"):
-            store, interface = dist.PrefixStore(name, self.store), None if tried else choose_interface()
-            backend = backends.gloo_backend(store, ranks.index(self.rank), len(ranks), interface)
+        store, interface = dist.PrefixStore(name, self.store), None if tried else choose_interface()
+        make = partial(backends.gloo_backend, store, ranks.index(self.rank), len(ranks), interface)
+        with self._gloo_sockets.noting() if self.waits.is_recoverable else nullcontext():
+            backend = self._connect_backend(make, "its peers to connect")
         return self.own(Gloo(backend, self.waits.stopped))
 
     def _cpu_channels(self) -> CpuChannels:
@@ -200,12 +222,20 @@ class Communicator:
         if "nccl" not in self._backend_names or group is None:
             channel = Channel(stream, [self.gloo(name, range(self.world))], may_overlap=False)
         else:
+            make = partial(_first_call, dist.PrefixStore(name, self.store), group, self._timeout, device)
+            channel = Channel(stream, [self.own(self._connect_backend(make, "NCCL to connect"))])
+            self.waits.raise_fault()  # one that came before `interrupt` could know of this transport
             with self.waits.blocking("NCCL to connect"), torch.cuda.device(device):
-                backend = backends.nccl_backend(dist.PrefixStore(name, self.store), group, self._timeout)
-                channel = Channel(stream, [self.own(Nccl(backend))])
                 channel.submit(partial(_connect_nccl, device), "NCCL to connect").wait()
         self._cuda[device] = channel
         return channel
+
+    def _connect_backend(self, make: Callable[[], _Backend], what: str) -> _Backend:
+        """No abort reaches a backend that is still connecting, so a rank that must go on abandons it."""
+        if self.waits.is_recoverable:
+            return self.waits.call(make, what)
+        with self.waits.blocking(what):
+            return make()
 
     def _measure_clock_offset(self) -> float:
         """At some instant of a round every rank is inside it. That bounds the offset from rank 0's clock."""
@@ -220,9 +250,16 @@ class Communicator:
         return (lowest + highest) / 2
 
 
+def _first_call(store: dist.Store, group: dist.ProcessGroup, timeout: float, device: torch.device) -> Nccl:
+    """NCCL makes its communicator at the first collective."""
+    with torch.cuda.device(device):
+        transport = Nccl(backends.nccl_backend(store, group, timeout))
+        transport.all_reduce(torch.zeros(1, device=device))
+    return transport
+
+
 def _connect_nccl(device: torch.device, transport: Transport) -> None:
     """NCCL connects at the first use of each pattern, and blocks the host to do so. A hook must not."""
     one, many = torch.zeros(1, device=device), torch.zeros(transport.world, device=device)
-    transport.all_reduce(one)
     transport.all_gather(many, one)
     transport.broadcast(one, 0)

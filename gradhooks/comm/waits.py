@@ -49,7 +49,8 @@ class Wait:
 
 
 class Waits:
-    def __init__(self) -> None:
+    def __init__(self, recoverable: bool = False) -> None:
+        self.is_recoverable = recoverable  # a fault ends only this group, and its owner will form another
         self.current: Wait | None = None
         self.fault: Fault | None = None
         self.news = threading.Event()  # set when there is something that a watchdog should see at once
@@ -105,8 +106,9 @@ class Waits:
         with self._lock:
             if self.fault is not None:
                 return
-            report("error", fault.message, fault.ranks)
-            flush_all()
+            if not self.is_recoverable:
+                report("error", fault.message, fault.ranks)
+                flush_all()
             self.fault = fault
         self.news.set()
 

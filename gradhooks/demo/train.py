@@ -5,6 +5,7 @@ import os
 
 import torch
 import torch.distributed as dist
+from torch.optim.lr_scheduler import LambdaLR
 
 import gradhooks
 from gradhooks.comm.startup import nccl_as_own_host
@@ -17,14 +18,16 @@ WARMUP_STEPS = 10
 PRINT_EVERY = 10
 
 
+def make_optimizer(model: torch.nn.Module, steps: int) -> tuple[torch.optim.Optimizer, LambdaLR]:
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), fused=True)
+    return optimizer, LambdaLR(optimizer, lambda step: min((step + 1) / WARMUP_STEPS, 1 - 0.9 * step / steps))
+
+
 def train(steps: int, device: torch.device) -> None:
     torch.manual_seed(0)
     net = LanguageModel().to(device)
     model = gradhooks.DataParallel(net)
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / WARMUP_STEPS, 1 - 0.9 * step / steps)
-    )
+    optimizer, schedule = make_optimizer(model, steps)
     text = data.load_text()
     size = sum(parameter.numel() for parameter in net.parameters())
     _say(f"training {size:,} parameters on {len(text) / 1e6:.1f} MB of Python source, on {device.type}")

@@ -101,6 +101,10 @@ class Inquiry:
         if behind := [rank for rank, state in peers.items() if state.rounds < mine.rounds]:
             behind.sort(key=self._blocked_since.__contains__)  # those may only be waiting for the others
             return behind, f"is alive, {_when(peers[behind[0]].steps)}, at {peers[behind[0]].line}"
+        if mine.collective and (
+            behind := [rank for rank, state in peers.items() if state.issued < mine.issued]
+        ):
+            return behind, f"is alive, {_when(peers[behind[0]].steps)}, at {peers[behind[0]].line}"
         most = max((state.backlog for state in peers.values()), default=0)
         if slow := [rank for rank, state in peers.items() if state.backlog == most > mine.backlog]:
             when = _when(peers[slow[0]].steps)

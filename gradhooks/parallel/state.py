@@ -16,6 +16,7 @@ import torch.distributed as dist
 from gradhooks._torch.ddp import step_in_backward, take_over_optimizers_in_backward
 from gradhooks._torch.dtensor import is_dtensor
 from gradhooks.config import Config, load, to_dict
+from gradhooks.errors import UnsupportedError
 from gradhooks.optim import intercept
 from gradhooks.parallel.arguments import choose_group
 from gradhooks.parallel.logging_data import LoggingData
@@ -101,6 +102,33 @@ class WrapperState:
         if replica.number is None:
             replica.agree()
         return replica
+
+    # Moving to another default group, in an elastic job.
+
+    def check_can_move(self) -> None:
+        if self._stepped_in_backward:
+            raise UnsupportedError("a lost rank could leave an optimizer that steps in backward half done")
+        if self.has_buffer_hook or (self.local is not None and self.local.comm_hook is not None):
+            raise UnsupportedError(
+                "a communication hook has state that belongs to one process group, so it cannot be elastic. "
+                "To compress gradients, set codec.name."
+            )
+
+    def leave_group(self) -> None:
+        if self.local is not None:
+            self.group_reducer.await_failed_backward()
+            self.local.detach()
+            del self.group_reducer
+        self.local = self.group = None
+        self.require_backward_grad_sync = True
+
+    def join_default_group(self) -> None:
+        """Collective. The weights are the caller's to share."""
+        asked, self.init_sync = self.init_sync, False
+        try:
+            self.local_replica().agree(between_steps=True)
+        finally:
+            self.init_sync = asked
 
     def adopt_optimizers_in_backward(self) -> None:
         """Their own hooks would step on this rank's gradient. They are stepped once the mean is in."""

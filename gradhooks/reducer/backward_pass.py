@@ -50,9 +50,10 @@ class BackwardPass:
         lock: threading.RLock,
         role: Role,
         captured: bool = False,
+        wants_pause: bool = False,
     ) -> None:
         """`expected` are the numbers of the wrappers whose buckets leave before the round, in that order."""
-        self.phase, self.captured = Phase.COMPUTING, captured
+        self.phase, self.captured, self._wants_pause = Phase.COMPUTING, captured, wants_pause
         self.report: RankReport | None = None  # the final merge
         self._comm, self._replicas, self._role = comm, replicas, role
         reducers = [replicas[number].reducer for number in expected]
@@ -173,6 +174,7 @@ class BackwardPass:
             deleted_on_any=deleted,
             deleted_on_all=deleted,
             modules={str(number): module.report() for number, module in modules.items() if module},
+            pause=self._wants_pause,
         )
         return RankReport(*self._comm.control.all_reduce_object("the end of backward", mine, merge_reports))
 

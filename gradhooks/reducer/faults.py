@@ -15,17 +15,24 @@ from gradhooks.health.heartbeat import State
 
 
 class EndTheJob:
-    """It does not abort NCCL: a host that was let go would step on gradients that were never reduced."""
+    """It does not abort NCCL: a host that was let go would step on gradients that were never reduced.
+
+    In an elastic job it only notes the fault, and the driver decides what follows.
+    """
 
     def __init__(self, comm: Communicator) -> None:
         self._comm, self._trainer = comm, threading.get_ident()
 
     def on_fault(self, fault: Fault, state: State) -> None:
         self._comm.waits.fail(fault)
+        if self._comm.waits.is_recoverable:
+            return
         if fault.kind is UnevenInputsError and self._comm.global_rank in fault.ranks and state.collective:
             _raise_in_thread(self._trainer, fault)
 
     def on_stuck(self, fault: Fault) -> None:
+        if self._comm.waits.is_recoverable:
+            return
         telemetry.flush_all()
         print(f"{fault.kind.__name__}: {fault.message}", file=sys.stderr, flush=True)
         try:

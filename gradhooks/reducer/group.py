@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -28,7 +28,7 @@ from gradhooks.reducer.backward_end import at_end_of_backward, end_in_order
 from gradhooks.reducer.backward_pass import BackwardPass, Role
 from gradhooks.reducer.capture import check_capturable
 from gradhooks.reducer.faults import EndTheJob
-from gradhooks.reducer.replica import Replica
+from gradhooks.reducer.replica import Replica, Wrapper
 from gradhooks.reducer.schedule import Schedule
 from gradhooks.reducer.weighting import forget_failed_backward
 from gradhooks.tracing import trace
@@ -48,6 +48,17 @@ class JoinState(Protocol):
         """Wake the ranks that have run out of batches."""
 
 
+class Follower(Protocol):
+    """What `elastic.run` needs to know of the loop."""
+
+    wants_pause: bool
+
+    def forward_began(self) -> None: ...
+
+    def backward_ended(self, pause: bool) -> None:
+        """`pause` is the same on all ranks: whether any wanted one."""
+
+
 _WIND_UP_SECONDS = 1.0
 _reducers: weakref.WeakKeyDictionary[dist.ProcessGroup, "GroupReducer"] = weakref.WeakKeyDictionary()
 
@@ -65,16 +76,27 @@ class GroupReducer:
     def of(group: dist.ProcessGroup, config: WatchdogConfig) -> "GroupReducer":
         """Collective the first time for each group. It closes with the group, or when the process exits."""
         if group not in _reducers:
-            reducer = _reducers[group] = GroupReducer(group, config)
-            on_destroy(group, reducer.close)
-            # A child that multiprocessing forked skips atexit, and runs these.
-            multiprocessing.util.Finalize(reducer, _close, [weakref.ref(reducer)], exitpriority=1)
-            reducer._watchdog.connect()
-            reducer.comm.connect()
+            GroupReducer.register(group, config).connect()
         return _reducers[group]
 
-    def __init__(self, group: dist.ProcessGroup, config: WatchdogConfig) -> None:
-        self.comm = Communicator(group)
+    @staticmethod
+    def find(group: Any) -> "GroupReducer | None":
+        return None if group is None else _reducers.get(group)
+
+    @staticmethod
+    def register(
+        group: dist.ProcessGroup, config: WatchdogConfig, recoverable: bool = False
+    ) -> "GroupReducer":
+        """Local. `connect` comes next."""
+        reducer = _reducers[group] = GroupReducer(group, config, recoverable)
+        on_destroy(group, reducer.close)
+        # A child that multiprocessing forked skips atexit, and runs these.
+        multiprocessing.util.Finalize(reducer, _close, [weakref.ref(reducer)], exitpriority=1)
+        return reducer
+
+    def __init__(self, group: dist.ProcessGroup, config: WatchdogConfig, recoverable: bool) -> None:
+        self.comm = Communicator(group, recoverable)
+        self.follower: Follower | None = None
         self.closed, self._name = False, group.group_name
         self._pid = os.getpid()
         self._steps = 0
@@ -86,6 +108,14 @@ class GroupReducer:
         self._pass: BackwardPass | None = None
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._watchdog = Watchdog(self.comm, config, lambda: self._steps, EndTheJob(self.comm), loop.sample)
+
+    def connect(self) -> None:
+        self._watchdog.connect()
+        self.comm.connect()
+
+    def wrappers(self) -> list[Wrapper]:
+        """In the order in which they were made."""
+        return [wrapper for replica in self._replicas.values() if (wrapper := replica.wrapper) is not None]
 
     def configure(self, config: WatchdogConfig) -> None:
         self._watchdog.configure(config)
@@ -146,6 +176,8 @@ class GroupReducer:
         with self._lock:
             self._forward_thread = threading.get_ident()
             forget_failed_backward()
+        if self.follower is not None:
+            self.follower.forward_began()
 
     def await_failed_backward(self) -> None:
         """A device's autograd thread may begin to wind one up only after the user has got the exception."""
@@ -174,7 +206,8 @@ class GroupReducer:
         self.comm.control.before_backward()
         self.await_weights()
         expected = self._schedule.expect(self._replicas)
-        return BackwardPass(self.comm, self._replicas, expected, self._lock, role, captured)
+        pause = self.follower is not None and self.follower.wants_pause
+        return BackwardPass(self.comm, self._replicas, expected, self._lock, role, captured, pause)
 
     def _begin(self, captured: bool) -> BackwardPass:
         refuse_compiled_autograd()
@@ -225,6 +258,8 @@ class GroupReducer:
                 current.release()
                 if (report := current.report) is not None:
                     self._steps += not report.failed and not current.captured
+                    if self.follower is not None:
+                        self.follower.backward_ended(report.pause)
                     for number in report.deleted_on_all:
                         del self._replicas[number]
                     if len(self._replicas) > 1:

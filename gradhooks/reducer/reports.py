@@ -125,6 +125,8 @@ class RankReport(NamedTuple):
     deleted_on_any: Annotated[list[int], _union]
     deleted_on_all: Annotated[list[int], _intersection]
     modules: Annotated[dict[str, Sequence[Any]], _by_key(_field_by_field(ModuleReport))]
+    pause: Annotated[bool, max] = False
+    """Whether some rank has been told that ranks are to join or leave."""
 
     def module(self, number: int) -> ModuleReport:
         return ModuleReport(*self.modules[str(number)])

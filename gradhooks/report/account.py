@@ -120,11 +120,12 @@ def _waits_for_data(run: Run, table: Table, paused: np.ndarray) -> np.ndarray:
 
 def whole_run(attempts: Sequence[tuple[Attempt, Account | None]]) -> Mapping[str, float]:
     """Seconds by part, from the first wrapping to the last step's end."""
-    seconds = dict.fromkeys((*PARTS, "start_up", "restarts"), 0.0)
+    seconds = dict.fromkeys((*PARTS, "start_up", "restarts", "membership"), 0.0)
     clock = attempts[0][0].began
     for number, (attempt, account) in enumerate(attempts):
         began, ended = (account.began, account.ended) if account else (attempt.began, attempt.began)
-        seconds["restarts" if number else "start_up"] += max(began - (clock or began), 0.0)
+        gap = "membership" if attempt.continues(attempts[number - 1][0]) else "restarts"
+        seconds[gap if number else "start_up"] += max(began - (clock or began), 0.0)
         clock = ended
         if account:
             for part in PARTS:

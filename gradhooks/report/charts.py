@@ -25,6 +25,7 @@ COLORS = {  # each has one meaning, wherever it is on the page
     "pauses": "#d96fb4",
     "start_up": "#a9b98f",
     "restarts": "#7a5238",
+    "membership": "#b98a5e",
     "waiting": "#d5dae2",
     "bucket": "#2f9c80",
     "step": "#27303f",

@@ -41,8 +41,10 @@ class Judgement:
     def causes(self) -> list[str]:
         """The weightiest comes first. A healthy job has none."""
         large = causes.large_losses(self.analysis, bool(self.advice.exact or self.advice.shared_memory))
-        if len(self.attempts) > 1:
+        if len(self.attempts) > 1 and self.run.restarts:
             large["restarts"] = 1000 * self.seconds["restarts"] / self.analysis.account.total_ms
+        if len(self.attempts) > 1 and self.seconds["membership"] > causes.LARGE * sum(self.seconds.values()):
+            large["membership"] = self.seconds["membership"] / sum(self.seconds.values())
         ordered = sorted(large, key=lambda cause: -large[cause])
         return ["nonfinite"] * bool(self.nonfinite) + ordered + ["fault"] * bool(self.fault)
 

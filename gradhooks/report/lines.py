@@ -47,6 +47,7 @@ _TIMING = {"index": int, "last": str} | dict.fromkeys(
 _PARAMETER = {"name": str, "bytes": int, "dtype": str} | dict.fromkeys(
     ("ready", "dense_ready", "row_bytes"), _MAYBE_NUMBER
 )
+_MOVER = {"rank": int, "host": str, "why": str}
 _SHAPES: dict[str, dict[str, Any]] = {
     "start": {"run_id": str, "attempt": int, "world": int, "host": str}
     | {"time": _NUMBER, "clock_offset": _NUMBER},
@@ -57,6 +58,8 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "nonfinite": {"model": int, "step": int, "ranks": [int], "parameter": str, "overflow": bool},
     "span": {"name": str, "time": _NUMBER, "duration_ms": _NUMBER},
     "dropped": {"counts": dict},
+    "change": {"time": _NUMBER, "seconds": _MAYBE_NUMBER, "step": int, "ranks": int}
+    | {"left": [_MOVER], "joined": [_MOVER]},
     "step": {"model": int},
 }
 

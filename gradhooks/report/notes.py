@@ -49,9 +49,13 @@ def missing(run: Run, analysis: Analysis | None) -> list[str]:
     if len(run.attempts) > 1:
         steps = ", ".join(f"{attempt.steps:,}" for attempt in run.attempts[:20])
         which = f" The figures are for attempt {run.attempts.index(analysis.attempt)}." if analysis else ""
-        restarts = count(len(run.attempts) - 1, "restart")
+        restarts = count(run.restarts, "restart")
+        if run.restarts < len(run.attempts) - 1:
+            restarts += ", and each set of ranks counts as an attempt"
         notes.append(f"The job had {restarts}. Steps made in each attempt, from attempt 0: {steps}.{which}")
     for number, attempt in list(enumerate(run.attempts))[-5:]:
+        if any(later.continues(attempt) for later in run.attempts[number + 1 :][:1]):
+            continue  # a lost rank's last lines are always missing
         prefix = f"Attempt {number}: " if len(run.attempts) > 1 else ""
         notes += [prefix + note for note in (*_absent(attempt), *_stopped(attempt), *_dropped(attempt))]
     return notes + (list(_basis(analysis)) if analysis else [])

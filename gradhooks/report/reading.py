@@ -4,13 +4,15 @@ import json
 import os
 from array import array
 from collections import defaultdict
+from contextlib import suppress
+from itertools import zip_longest
 from operator import attrgetter
 from pathlib import Path
 
 from gradhooks.report import lines
 from gradhooks.report.run import Attempt, Record, Run, Table, Wrapper
 from gradhooks.report.text import printable
-from gradhooks.telemetry.folder import MANIFEST, RunFolderError, rank_files
+from gradhooks.telemetry.folder import MANIFEST, MEMBERSHIP, RunFolderError, rank_files
 from gradhooks.telemetry.records import FORMAT
 
 _NO_START = {"run_id": "", "attempt": 0, "world": 1, "host": "?", "time": 0.0, "clock_offset": 0.0}
@@ -28,7 +30,22 @@ def read(folder: str | os.PathLike[str]) -> Run:
         except OSError as error:
             run.problems.append(f"{path.name} cannot be read: {error.strerror or error}.")
     reader.finish()
+    _read_changes(run)
     return run
+
+
+def _read_changes(run: Run) -> None:
+    try:
+        for line in (run.folder / MEMBERSHIP).read_bytes().splitlines():
+            with suppress(*lines.DAMAGED):
+                if (record := lines.parse(line))["kind"] == "change":
+                    run.changes.append(record)
+                continue
+            run.problems.append(f"Skipped a torn or damaged line of {MEMBERSHIP}.")
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        run.problems.append(f"{MEMBERSHIP} cannot be read: {error.strerror or error}.")
 
 
 def _open_folder(run: Run) -> dict[int, Path]:
@@ -97,7 +114,13 @@ class Reader:
                 for rank, rows in packed.items():
                     packed[rank] = rows[-self.window * lines.ROW_BYTES :]
             self._wrapper(self.attempts[run_id], model).table = Table.of(packed)
-        self.run.attempts = sorted(self.attempts.values(), key=attrgetter("began", "number"))
+        attempts = sorted(self.attempts.values(), key=attrgetter("began", "number"))
+        # Before `elastic.run`, and between two changes, the ranks may have formed a group and done nothing in it.
+        self.run.attempts = [
+            attempt
+            for attempt, following in zip_longest(attempts, attempts[1:])
+            if attempt.steps or attempt.events or not (following and following.continues(attempt))
+        ]
 
     def _take(self, record: Record, offset: int) -> None:
         kind = record["kind"]

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -124,7 +125,7 @@ class Wrapper:
 
 @dataclass
 class Attempt:
-    """One start or restart of the job."""
+    """One start or restart of the job. In an elastic job, each set of ranks is one too."""
 
     starts: dict[int, Record] = field(default_factory=dict)  # by rank
     wrappers: dict[int, Wrapper] = field(default_factory=dict)
@@ -147,6 +148,14 @@ class Attempt:
         return max(start["attempt"] for start in self.starts.values())
 
     @property
+    def is_elastic(self) -> bool:
+        return any("generation" in start for start in self.starts.values())
+
+    def continues(self, earlier: "Attempt") -> bool:
+        """Whether it follows that one with other ranks, and no restart."""
+        return self.is_elastic and self.number == earlier.number
+
+    @property
     def steps(self) -> int:
         """How many steps the busiest wrapper made, written one by one or not."""
         tables = [wrapper.table for wrapper in self.wrappers.values() if len(wrapper.table)]
@@ -165,6 +174,11 @@ class Run:
     damaged: Counter[int] = field(default_factory=Counter)  # lines that could not be read, by rank
     problems: list[str] = field(default_factory=list)
     places: dict[Place, int] = field(default_factory=dict)  # numbered from 1, in order
+    changes: list[Record] = field(default_factory=list)  # of an elastic job's ranks
+
+    @property
+    def restarts(self) -> int:
+        return sum(not later.continues(earlier) for earlier, later in pairwise(self.attempts))
 
     def lines_at(self, rank: int, offsets: Iterable[float]) -> list[bytes]:
         found = []

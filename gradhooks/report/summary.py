@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradhooks.errors import GradhooksError
-from gradhooks.report import notes, verdict
+from gradhooks.report import membership, notes, verdict
 from gradhooks.report.advice import advise
 from gradhooks.report.analysis import Analysis, analyse
 from gradhooks.report.judgement import Judgement
@@ -57,9 +57,10 @@ class Report:
 
     @property
     def lines(self) -> list[verdict.Line]:
+        changes = [verdict.Line("Membership", text) for text in membership.describe(self.run)]
         if not self.judgement:
-            return []
-        return verdict.lines(self.judgement) + [_other_wrapper(other) for other in self.others]
+            return changes
+        return changes + verdict.lines(self.judgement) + [_other_wrapper(other) for other in self.others]
 
     @property
     def setting(self) -> str:
@@ -106,6 +107,8 @@ class Report:
             "prediction_error": ERROR,
             "wrappers": [_figures(analysis) for analysis in wrappers],
             "attempts": [{"ranks": attempt.world, "steps": attempt.steps} for attempt in self.run.attempts],
+            "restarts": self.run.restarts,
+            "membership": self.run.changes,
             "faults": self.faults,
             "notes": self.notes,
         }

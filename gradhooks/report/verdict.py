@@ -23,6 +23,7 @@ PARTS = {
     "pauses": "pauses",
     "start_up": "start-up",
     "restarts": "restarts",
+    "membership": "ranks leaving and joining",
 }
 PHASES = {
     "before_forward": "before forward",
@@ -63,10 +64,13 @@ def headline(judgement: Judgement) -> str:
         attempt = f" of attempt {born.attempt}" if len(judgement.run.attempts) > 1 else ""
         where = f"rank {born.rank}, in {printable(born.parameter, 200)}"
         return f"A NaN or an infinity was born at step {born.step:,}{attempt} on {where}."
-    if cause == "restarts":
-        seconds, restarts = judgement.seconds, count(len(judgement.attempts) - 1, "restart")
-        share = percent(seconds["restarts"] / sum(seconds.values()))
-        return f"The job lost {ms(1000 * seconds['restarts'])} to {restarts}, which is {share} of the run."
+    if cause in ("restarts", "membership"):
+        seconds = judgement.seconds
+        what = (
+            count(judgement.run.restarts, "restart") if cause == "restarts" else "ranks leaving and joining"
+        )
+        share = percent(seconds[cause] / sum(seconds.values()))
+        return f"The job lost {ms(1000 * seconds[cause])} to {what}, which is {share} of the run."
     if cause == "fault" and (fault := judgement.fault):
         what = "met an error" if fault["level"] == "error" else "is stuck, or was when it ended"
         return f"The job {what}: {printable(' '.join(fault['message'].splitlines()), 200)}"
@@ -121,7 +125,7 @@ def _loss(analysis: Analysis, cause: str) -> str:
 
 def _explain(judgement: Judgement, cause: str) -> Iterator[Line]:
     analysis = judgement.analysis
-    if cause != judgement.cause and cause not in ("restarts", "fault"):
+    if cause != judgement.cause and cause not in ("restarts", "membership", "fault"):
         yield Line("Also", _loss(analysis, cause))
     if cause == "nonfinite" and (born := judgement.nonfinite):
         alone = len(born.ranks) < judgement.run.attempts[born.attempt].world

@@ -15,7 +15,7 @@ from gradhooks import __version__
 from gradhooks.errors import GradhooksError
 from gradhooks.telemetry.records import FORMAT
 
-MANIFEST = "run.json"
+MANIFEST, MEMBERSHIP = "run.json", "membership.jsonl"
 _RANK_FILE = re.compile(r"rank-(0|[1-9][0-9]{0,8})\.jsonl")
 
 

@@ -19,6 +19,10 @@ from gradhooks.telemetry.sampling import Sampler
 from gradhooks.telemetry.stats import Stats
 from gradhooks.telemetry.writer import Writer
 
+GENERATION_VARIABLE = "GRADHOOKS_ELASTIC_GENERATION"
+JOINING_VARIABLE = "GRADHOOKS_ELASTIC_JOINING"
+"""Set in a process that has yet to join an elastic job. It has no rank, and so no file."""
+
 # A file is open, by the folder's name as given and the rank, for as long as a recorder uses it.
 _files: weakref.WeakValueDictionary[tuple[Path, int], RankFile] = weakref.WeakValueDictionary()
 _samplers: weakref.WeakSet[Sampler] = weakref.WeakSet()
@@ -116,7 +120,7 @@ def _writer() -> Writer:
 
 def _open(config: TelemetryConfig, rank: int, world: int, run_id: str, offset: float) -> RankFile | None:
     launchers = os.environ.get("GRADHOOKS_RUN_DIR")
-    if not (name := launchers or config.dir):
+    if not (name := launchers or config.dir) or JOINING_VARIABLE in os.environ:
         return None
     named = Path(os.path.abspath(os.path.expanduser(name)))
     if (file := _files.get((named, rank))) is not None and file.run_id == run_id:
@@ -144,6 +148,8 @@ def _open(config: TelemetryConfig, rank: int, world: int, run_id: str, offset: f
         "clock_offset": offset,
         "job": folder.job_id(),
     }
+    if (generation := os.environ.get(GENERATION_VARIABLE, "")).isdecimal():
+        start["generation"] = int(generation)
     file = _files[named, rank] = RankFile(folder.rank_file(path, rank), start)
     return file
 

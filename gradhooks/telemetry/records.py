@@ -19,6 +19,7 @@ class StartRecord(TypedDict):
     pid: int
     clock_offset: float  # seconds that turn this host's Unix time into rank 0's
     job: str | None  # identifies the torchrun agent, which outlives restarts
+    generation: NotRequired[int]  # in an elastic job: which of the attempt's process groups, from 1
 
 
 class ModelRecord(TypedDict):
@@ -135,6 +136,26 @@ class EventRecord(TypedDict):
     level: Literal["warning", "error"]
     message: str
     ranks: list[int]  # the ranks at fault, if known
+
+
+class Mover(TypedDict):
+    """A rank that left or joined an elastic job."""
+
+    rank: int  # the last that it had, or the first
+    host: str
+    why: str  # it left, as in "was killed by SIGKILL"
+
+
+class ChangeRecord(TypedDict):
+    """One break in an elastic job's training. The driver writes these to `membership.jsonl`."""
+
+    kind: Literal["change"]
+    time: float  # the driver's Unix time when training stopped
+    seconds: float | None  # until it went on, if it did
+    step: int  # optimizer steps made by then
+    ranks: int  # afterwards
+    left: list[Mover]
+    joined: list[Mover]
 
 
 class SpanRecord(TypedDict):

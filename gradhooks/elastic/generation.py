@@ -1,0 +1,153 @@
+"""One default process group of an elastic job, from its forming to its end."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache, partial, wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradhooks._torch import distributed as backends
+from gradhooks._torch.capture import hidden_from_dynamo
+from gradhooks.comm.severing import Sockets
+from gradhooks.comm.waits import Fault
+from gradhooks.config.schema import WatchdogConfig
+from gradhooks.elastic.protocol import View, connect_seconds
+from gradhooks.errors import RankLostError
+from gradhooks.reducer.group import Follower, GroupReducer
+from gradhooks.telemetry.recorder import GENERATION_VARIABLE
+
+_STOP = Fault(RankLostError, "the ranks are regrouping, and elastic.run will enter `train` again", [])
+_BACKSTOP = 60.0  # seconds after `abort_after`, for a wait that the watchdog cannot see
+_guarded: list["Generation"] = []  # the one whose collectives are being watched
+
+
+class Generation:
+    """The training thread forms and closes it. `stop` and `abort` come from another, at any moment."""
+
+    def __init__(self, view: View, rank: int) -> None:
+        self.view, self.rank = view, rank
+        self.is_formed = self.is_aborted = False
+        self._reducer: GroupReducer | None = None
+        self._is_stopped = self._has_unconfirmed = False
+        self._group_sockets, self._store_sockets = Sockets(), Sockets()
+        self._lock, self._thread = threading.Lock(), threading.get_ident()
+
+    @property
+    def reducer(self) -> GroupReducer:
+        assert self._reducer is not None
+        return self._reducer
+
+    @property
+    def fault(self) -> Fault | None:
+        return self._reducer.comm.waits.fault if self._reducer else _STOP if self._is_stopped else None
+
+    def form(
+        self,
+        open_store: Callable[[], dist.Store],
+        backend: str,
+        device: torch.device,
+        config: WatchdogConfig,
+        follower: Follower,
+    ) -> None:
+        """Collective. It leaves a new default group, with gradhooks' connections."""
+        rank, world = self.rank, len(self.view.members)
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), TORCHELASTIC_USE_AGENT_STORE="True")
+        os.environ[GENERATION_VARIABLE] = str(self.view.generation)
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # or torch would abort, or end the process
+        with self._store_sockets.noting():
+            store = dist.PrefixStore(f"generation/{self.view.generation}", open_store())
+        hook, timeout = sys.excepthook, timedelta(seconds=connect_seconds(world))
+        try:
+            with self._group_sockets.noting():
+                dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
+        except RuntimeError as error:
+            raise RankLostError(f"the ranks could not form a process group: {error}") from error
+        finally:
+            sys.excepthook = hook  # torch wraps it once more at each call
+        group: Any = dist.group.WORLD
+        store.set_timeout(timedelta(seconds=config.abort_after + _BACKSTOP))
+        backends.set_group_timeout(group, config.abort_after + _BACKSTOP)
+        with self._lock:
+            self._reducer = reducer = GroupReducer.register(group, config, recoverable=True)
+            if self._is_stopped:
+                reducer.comm.waits.fail(_STOP)
+        reducer.follower, _guarded[:] = follower, [self]
+        _guard_collectives()
+        reducer.connect()
+        if device.type == "cuda" and "nccl" in backend:  # no abort can end NCCL's first call
+            reducer.comm.waits.call(partial(_connect, group, device), "NCCL to connect")
+
+    def stop(self) -> None:
+        """From now on the training thread raises rather than use the result of a collective."""
+        with self._lock:
+            self._is_stopped = True
+            if self._reducer is not None:
+                self._reducer.comm.waits.fail(_STOP)
+
+    def abort(self) -> None:
+        """Let go of a training thread that is blocked in Gloo, in the store, or behind a NCCL kernel."""
+        self.stop()
+        with self._lock:
+            if self.is_aborted:
+                return
+            self.is_aborted = True
+            self._group_sockets.sever()
+            if not self.is_formed:
+                self._store_sockets.sever()
+            if self._reducer is not None:
+                self._reducer.comm.interrupt()
+                backends.abort_groups()
+
+    def close(self) -> None:
+        self.abort()
+        _guarded.clear()
+        backends.discard_groups()
+
+    def hand_over(self) -> None:
+        """The job is done. The group stays for the rest of the script, where a lost rank is an error."""
+        _guarded.clear()
+        self.reducer.follower, self.reducer.comm.waits.is_recoverable = None, False
+
+    def confirm_async_collectives(self) -> None:
+        if self._has_unconfirmed:
+            self._has_unconfirmed = False
+            self.reducer.comm.confirm()
+
+    def run_collective(self, collective: Callable[[], Any]) -> Any:
+        """One of the user's. The watchdog sees the wait, and no aborted one's result reaches the script."""
+        comm = self.reducer.comm
+        comm.waits.raise_fault()  # an aborted NCCL group would try to connect again
+        if threading.get_ident() != self._thread or comm.waits.current is not None:
+            return collective()
+        with comm.waits.blocking("a collective"):
+            result = collective()
+        if isinstance(result, dist.Work):
+            self._has_unconfirmed = True
+        else:
+            comm.confirm()
+        return result
+
+
+def _connect(group: Any, device: torch.device) -> None:
+    with torch.cuda.device(device):
+        group.allreduce([torch.zeros(1, device=device)]).wait()
+
+
+@cache
+def _guard_collectives() -> None:
+    def guarded(collective: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(collective)
+        @hidden_from_dynamo
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not _guarded:
+                return collective(*args, **kwargs)
+            return _guarded[0].run_collective(partial(collective, *args, **kwargs))
+
+        return call
+
+    backends.decorate_collectives(guarded)

@@ -1,0 +1,129 @@
+"""`elastic.run`: enter the user's function again, in the same process, after each change of ranks."""
+
+import os
+import traceback
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from gradhooks._torch import distributed as backends
+from gradhooks.comm.startup import init
+from gradhooks.config import load
+from gradhooks.elastic import protocol
+from gradhooks.elastic.generation import Generation
+from gradhooks.elastic.member import Member
+from gradhooks.elastic.progress import Pause, Progress
+from gradhooks.elastic.protocol import NO_STATE, Cause, View
+from gradhooks.elastic.state import State
+from gradhooks.errors import RankLostError, UnsupportedError
+from gradhooks.parallel.state import WrapperState
+from gradhooks.reducer.group import GroupReducer
+from gradhooks.telemetry.recorder import JOINING_VARIABLE
+
+_Result = TypeVar("_Result")
+_has_run = False
+
+
+def run(train: Callable[[], _Result], /, **state: Any) -> _Result:
+    """Call `train()`, and call it again whenever ranks have left or joined. Returns what it returns.
+
+    `state` is all that training changes: the model, the optimizer, the sampler, and anything else with a
+    `state_dict`. Each entry finds it as it was after the last completed step, and a new default process
+    group. Ranks come and go only under `gradhooks run --nnodes MIN:MAX`; elsewhere `train` is called once.
+    """
+    global _has_run
+    if not callable(train):
+        raise TypeError(f"elastic.run takes the function to call, and was given a {type(train).__name__}")
+    objects = State(state)
+    if not dist.is_initialized():
+        init()
+    progress = Progress(objects)
+    if protocol.STORE_VARIABLE not in os.environ:
+        with progress.following():
+            return train()
+    if _has_run:
+        raise UnsupportedError(
+            "a script can call elastic.run only once, since a rank that joins starts there"
+        )
+    job, _has_run = _Job(objects, progress), True
+    with progress.following(), closing(Member(progress)) as member:
+        return job.run(train, member)
+
+
+class _Job:
+    def __init__(self, state: State, progress: Progress) -> None:
+        self._state, self._progress = state, progress
+        self._wrappers = _wrappers()
+        state.check_can_move(self._wrappers)
+        self._config = (self._wrappers[0].config if self._wrappers else load(None)).watchdog
+        self._backend = dist.get_backend_config() if dist.get_backend() == "undefined" else dist.get_backend()
+        devices = (p.device for each in state.optimizers for g in each.param_groups for p in g["params"])
+        self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        self._has_state = not os.environ.pop(JOINING_VARIABLE, None)
+        self._error: Exception | None = None  # the last, unless a peer caused it
+
+    def run(self, train: Callable[[], _Result], member: Member) -> _Result:
+        progress = self._progress
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()  # the script's first group is about to be aborted
+        while True:
+            generation = member.next_generation(
+                progress.steps if self._has_state else NO_STATE, progress.settled
+            )
+            if isinstance(generation, View):
+                raise self._error or RankLostError(generation.reason)
+            self._error = error = None
+            try:
+                self._enter(generation, member)
+                result = train()
+                progress.settled = True
+                generation.reducer.comm.control.all_gather_object("the end of `train`", None)
+                if member.finished():
+                    generation.hand_over()
+                    return result
+            except Pause:
+                pass
+            except Exception as caught:
+                error = caught
+            self._leave(generation, member, error)
+
+    def _enter(self, generation: Generation, member: Member) -> None:
+        self._release_wrappers()
+        backends.discard_groups()  # the script's first, if that is still there
+        view, progress = generation.view, self._progress
+        generation.form(member.open_store, self._backend, self._device, self._config, progress)
+        comm = generation.reducer.comm
+        for wrapper in self._wrappers:
+            wrapper.join_default_group()
+        steps = comm.control.all_reduce_object(
+            "counting steps", progress.steps * (comm.rank == view.source), max
+        )
+        self._state.share(comm, view.source, view.behind, self._device)
+        self._has_state = generation.is_formed = True
+        progress.resume(steps)
+        progress.before_step = generation.confirm_async_collectives
+        member.began_training(steps)
+
+    def _leave(self, generation: Generation, member: Member, error: Exception | None) -> None:
+        if member.stopped(error) is not Cause.PEER:
+            self._error = error
+        generation.abort()
+        if error is not None:
+            traceback.clear_frames(error.__traceback__)  # they hold activations, and a data loader's workers
+        self._release_wrappers()
+        generation.close()
+        self._state.drop_broken_step()
+        self._progress.finish_last_step()
+
+    def _release_wrappers(self) -> None:
+        """One that `train` made is made again, so only those from before it move on."""
+        for wrapper in {*self._wrappers, *_wrappers()}:
+            wrapper.leave_group()
+
+
+def _wrappers() -> list[WrapperState]:
+    reducer = GroupReducer.find(dist.group.WORLD)
+    return cast(list[WrapperState], reducer.wrappers()) if reducer else []

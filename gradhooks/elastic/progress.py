@@ -1,0 +1,131 @@
+"""Follow the user's loop from step to step, and stop it between two when the ranks have agreed to."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from gradhooks._torch.capture import never_compiled
+from gradhooks.elastic.sampler import BatchSampler
+from gradhooks.elastic.state import State
+from gradhooks.errors import UnsupportedError
+from gradhooks.optim.partial_tensor import is_distributed_checkpoint
+from gradhooks.telemetry.places import frames
+
+_SAMPLERS_CHANCES = 2  # steps. One that a background thread reads cannot stop the loop
+
+
+class Pause(BaseException):
+    """Leaves `train` between two steps. It is no `Exception`, so that the loop's handlers let it pass."""
+
+
+class Progress:
+    """A step is one of the optimizer that steps first. Other optimizers are taken to follow it."""
+
+    def __init__(self, state: State) -> None:
+        self._samplers = state.of_type(BatchSampler)
+        self.steps = self._samplers[0].step if self._samplers else 0
+        self.settled = False  # the next step has begun, so the loop's body has run to its end
+        self.has_stepped = False
+        self.wants_pause = False
+        self.before_step: Callable[[], None] | None = None
+        self._state, self._thread = state, threading.get_ident()
+        self._lead: Optimizer | None = None
+        self._is_stepping = self._is_reduced = False
+        self._pause_after: int | None = None
+        self._schedules = state.of_type(LRScheduler)
+        self._positions: dict[LRScheduler, int] = {}  # of each, at the last step
+        self._moves_each_step: dict[LRScheduler, bool] = {}
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for optimizer in self._state.optimizers:
+                undo.callback(optimizer.register_step_pre_hook(self._optimizer_began).remove)
+                undo.callback(optimizer.register_step_post_hook(self._optimizer_ended).remove)
+            for scaler in self._state.of_type(torch.amp.GradScaler):
+                vars(scaler)["step"] = partial(self._scaled_step, scaler.step)
+                undo.callback(vars(scaler).pop, "step")
+            undo.callback(setattr, BatchSampler, "on_batch", BatchSampler.on_batch)
+            BatchSampler.on_batch = self._batch_wanted
+            yield
+
+    def resume(self, steps: int) -> None:
+        """`train` is about to be entered, with the state after so many steps."""
+        self.steps, self.settled, self._positions = steps, True, {}
+        self._is_stepping = self._is_reduced = self.wants_pause = False
+        self._pause_after = None
+
+    def finish_last_step(self) -> None:
+        """If a collective failed between the optimizer's step and a schedule's, take the schedule's now."""
+        for schedule, position in self._positions.items():
+            if not self.settled and self._moves_each_step.get(schedule) and schedule.last_epoch == position:
+                schedule.step()
+
+    # What the reducer calls.
+
+    def forward_began(self) -> None:
+        self.settled = True
+        self._pause_if_due(_SAMPLERS_CHANCES if self._samplers else 0)
+
+    def backward_ended(self, pause: bool) -> None:
+        self._is_reduced = True
+        if pause and self._pause_after is None:
+            self._pause_after = self.steps
+
+    # What the user's objects call.
+
+    def _batch_wanted(self, sampler: BatchSampler) -> None:
+        if sampler not in self._samplers:
+            raise UnsupportedError(
+                "this BatchSampler would start afresh whenever `train` is entered again. Make it outside "
+                "`train`, and pass it: elastic.run(train, sampler=sampler, ...)."
+            )
+        if threading.get_ident() == self._thread:
+            self.settled = True
+            self._pause_if_due(0)
+
+    def _pause_if_due(self, later: int) -> None:
+        if self._pause_after is not None and self.steps > self._pause_after + later:
+            raise Pause
+
+    @never_compiled
+    def _optimizer_began(self, optimizer: Optimizer, *_: object) -> None:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise UnsupportedError("elastic.run cannot count the steps of an optimizer inside a CUDA graph")
+        if self.before_step is not None:
+            self.before_step()
+        # `get_state_dict` makes an optimizer's state by a step that changes nothing.
+        if self._is_reduced or not any(map(is_distributed_checkpoint, frames(sys._getframe()))):
+            self._lead = self._lead or optimizer
+            self._is_stepping |= optimizer is self._lead
+
+    @never_compiled
+    def _optimizer_ended(self, optimizer: Optimizer, *_: object) -> None:
+        if optimizer is not self._lead or not self._is_stepping:  # a subclass's step may call its base's
+            return
+        self.steps += 1
+        self.settled = self._is_stepping = self._is_reduced = False
+        self.has_stepped = True
+        for sampler in self._samplers:
+            sampler.advance()
+        for schedule in self._schedules:
+            if schedule in self._positions:
+                moved = schedule.last_epoch == self._positions[schedule] + 1
+                self._moves_each_step[schedule] = moved and self._moves_each_step.get(schedule, True)
+            self._positions[schedule] = schedule.last_epoch
+
+    def _scaled_step(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """A scaler skips the optimizer after an overflow, and that batch is used up all the same."""
+        if optimizer not in self._state.optimizers:
+            return step(optimizer, *args, **kwargs)
+        self._optimizer_began(optimizer)
+        result = step(optimizer, *args, **kwargs)
+        self._optimizer_ended(optimizer)
+        return result

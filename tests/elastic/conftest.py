@@ -1,0 +1,1 @@
+from tests.launch.conftest import start, work  # noqa: F401
