@@ -39,11 +39,12 @@ class Gan(lightning.LightningModule):
         noise, real = batch
         optimizers: Any = self.optimizers()
         for optimizer, sign in zip(optimizers, (1, -1), strict=True):
-            with self.toggled_optimizer(optimizer):
-                gap = self.critic(real).tanh().mean() - self.critic(self.generator(noise)).tanh().mean()
-                optimizer.zero_grad()
-                self.manual_backward(sign * gap)
-                optimizer.step()
+            self.toggle_optimizer(optimizer)
+            gap = self.critic(real).tanh().mean() - self.critic(self.generator(noise)).tanh().mean()
+            optimizer.zero_grad()
+            self.manual_backward(sign * gap)
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
 
     def configure_optimizers(self) -> Any:
         return [torch.optim.SGD(part.parameters(), lr=0.02) for part in (self.generator, self.critic)]

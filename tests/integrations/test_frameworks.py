@@ -63,7 +63,11 @@ def hugging_face(rank, world, folder):
     )
     assert_same_training(sharded, theirs, steps=16)
     assert accelerator.unwrap_model(ours) is ours.module
-    assert accelerator.prepare(ours) is ours
+    if hasattr(theirs, "_is_accelerate_prepared"):
+        assert accelerator.prepare(ours) is ours
+    else:  # an Accelerate that would wrap its own DDP again
+        with pytest.raises(gradhooks.UnsupportedError, match="twice"):
+            accelerator.prepare(ours)
     for preparer in (accelerator, accelerate.Accelerator(cpu=True)):
         with pytest.raises(gradhooks.GradhooksError, match=r"twice|already"):
             preparer.prepare(gradhooks.DataParallel(nn.Linear(1, 1)))(torch.ones(1))
