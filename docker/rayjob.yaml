@@ -1,8 +1,6 @@
-# The demo as a KubeRay job, on a head and two workers:
-#   kubectl create secret generic gradhooks-ray-token --from-literal=token="$(openssl rand -hex 32)"
+# The demo as a job of KubeRay 1.5.1 or later, on a head and two workers with a GPU each:
 #   kubectl apply -f docker/rayjob.yaml
-# Set `image` to where your cluster can pull it. For GPUs, use the CUDA image, and add nvidia.com/gpu to the
-# workers' limits.
+# Set `image` to where your cluster can pull it. With no GPUs, use the CPU image and delete nvidia.com/gpu.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -20,47 +18,74 @@ spec:
         runAsGroup: 1000
       containers:
         - name: submitter
-          image: &image gradhooks:cpu
-          env: &token
-            - name: RAY_AUTH_MODE
-              value: token
-            - name: RAY_AUTH_TOKEN
-              valueFrom:
-                secretKeyRef:
-                  name: gradhooks-ray-token
-                  key: token
+          image: &image gradhooks:cuda
+          securityContext: &unprivileged
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+          resources:
+            limits:
+              cpu: "1"
+              memory: 1Gi
   rayClusterSpec:
-    rayVersion: 2.61.0
+    rayVersion: 2.61.0 # the image's
+    # The operator makes a token, gives it to each pod, and sends it when it asks for the job's status.
+    # It would not send one that was set in `env`.
+    authOptions:
+      mode: token
     headGroupSpec:
       rayStartParams:
         num-cpus: "0" # leaves the ranks to the workers
-      template: &pod
+        object-store-memory: &object-store "500000000" # it carries the job's files, 256 MiB at most
+      template:
         spec:
           securityContext: *user
           containers:
-            - name: ray
+            - name: head
               image: *image
-              env: *token
-              securityContext:
-                allowPrivilegeEscalation: false
-                capabilities:
-                  drop: [ALL]
+              securityContext: *unprivileged
               resources:
                 limits:
                   cpu: "2"
-                  memory: 4Gi
-              volumeMounts:
+                  memory: 8Gi
+              volumeMounts: &mounts
                 - name: shared-memory
                   mountPath: /dev/shm
           volumes:
             - name: shared-memory
               emptyDir:
                 medium: Memory
-                sizeLimit: 2Gi
+                sizeLimit: 1Gi
     workerGroupSpecs:
       - groupName: trainers
         replicas: 2
         minReplicas: 2
         maxReplicas: 2
-        rayStartParams: {}
-        template: *pod
+        rayStartParams:
+          object-store-memory: *object-store
+        template:
+          spec:
+            securityContext: *user
+            tolerations:
+              - key: nvidia.com/gpu
+                operator: Exists
+                effect: NoSchedule
+            containers:
+              - name: worker
+                image: *image
+                securityContext: *unprivileged
+                env:
+                  - name: RAY_worker_niceness # ranks inherit it, and Ray's default is 15
+                    value: "0"
+                # Room for one rank and its data loaders. Ray takes its counts of CPUs and GPUs from here.
+                resources:
+                  limits:
+                    nvidia.com/gpu: 1
+                    cpu: "4"
+                    memory: 16Gi # what is in /dev/shm counts towards this
+                volumeMounts: *mounts
+            volumes:
+              - name: shared-memory
+                emptyDir:
+                  medium: Memory
+                  sizeLimit: 8Gi
