@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Install this checkout into .venv, or into $VENV. The argument names extras, as in: ./install.sh test,lint
-# With no GPU it installs the CPU build of torch 2.13.0. With one, it installs the newest torch, and tries it.
+# With no GPU it installs the CPU build of torch 2.13.0, or of 2.16.0 from Python 3.15 on. With one, it installs the
+# newest torch, and tries it.
 # PYTHON names the interpreter, TORCH another release of torch, and TORCH_INDEX the index to take torch from.
 set -euo pipefail
 cd "$(dirname "$0")"
@@ -18,17 +19,16 @@ quietly() {
     output=$("$@" 2>&1) || fail "$output" "" "This failed: $*"
 }
 
+python_from() { "$python" -c "import sys; sys.exit(sys.version_info < (3, $1))" 2>/dev/null; }
+
 pip() { "$venv/bin/python" -m pip --disable-pip-version-check --no-input --quiet "$@"; }
 
 version=$("$python" --version 2>&1) || version="not found"
-"$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
+python_from 11 ||
     fail "gradhooks needs Python 3.11 or later, and $python is $version." \
         "Name another, as in: PYTHON=python3.12 ./install.sh"
 quietly "$python" -m venv "$venv"
 quietly pip install "pip>=25" # Debian 12's rejects packages in PyTorch's index
-pip show ray >/dev/null 2>&1 || pip index versions ray >/dev/null 2>&1 ||
-    fail "pip finds no Ray for $version. Either it cannot reach its index, or this Python is too new for Ray." \
-        "For an older one: rm -r $(printf %q "$venv") && PYTHON=python3.12 ./install.sh${1:+ $1}"
 
 gpu=false
 if nvidia-smi -L >/dev/null 2>&1; then gpu=true; fi
@@ -44,12 +44,14 @@ elif $gpu || [ "$(uname)" != Linux ]; then
 else
     # On Linux, plain `torch` is the CUDA build, several gigabytes that a machine with no GPU cannot use.
     echo "No GPU found: installing the CPU build of torch."
-    cpu_torch="torch==${TORCH:-2.13.0}+cpu"
+    if python_from 15; then release=2.16.0; else release=2.13.0; fi
+    cpu_torch="torch==${TORCH:-$release}+cpu"
     pip install "$cpu_torch" >/dev/null 2>&1 ||
         quietly pip install "$cpu_torch" --index-url https://download.pytorch.org/whl/cpu
 fi
 echo "Installing gradhooks into $venv."
 quietly pip install --editable ".${1:+[$1]}"
+pip show ray >/dev/null 2>&1 || echo "Ray is left out on $version, so start jobs with: gradhooks run --launcher torchrun"
 
 # It takes a kernel to tell: torch.cuda.is_available() is also true of a GPU that the build has no code for.
 try_gpu='

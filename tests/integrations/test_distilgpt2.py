@@ -10,6 +10,8 @@ from tests.ranks import Ranks
 
 STEPS, LENGTH = 4, 16
 GRADHOOKS = [sys.executable, "-m", "gradhooks"]
+# An older Trainer cannot load a checkpoint onto "cpu:0", Accelerate's name for the device of a CPU rank.
+HUGGING_FACE = {"HF_HUB_OFFLINE": "1", "ACCELERATE_TORCH_DEVICE": "cpu"}
 pytestmark = [needs("accelerate", "transformers"), pytest.mark.slow, pytest.mark.timeout(900)]
 
 
@@ -36,12 +38,13 @@ def finetune(rank, world, options):
 
 
 def with_ddp(world, **options):
-    with Ranks(world, ENV | {"HF_HUB_OFFLINE": "1", "LOCAL_WORLD_SIZE": str(world)}) as ranks:
+    with Ranks(world, ENV | HUGGING_FACE | {"LOCAL_WORLD_SIZE": str(world)}) as ranks:
         return ranks.run(finetune, options, timeout=400)[0]
 
 
 def with_gradhooks(world, folder, *flags, **options):
-    launch = f"--launcher torchrun --device cpu --nproc-per-node {world} --env HF_HUB_OFFLINE=1 --replace-ddp"
+    launch = f"--launcher torchrun --device cpu --nproc-per-node {world} --replace-ddp"
+    flags = (*flags, *(f"--env={name}={value}" for name, value in HUGGING_FACE.items()))
     options = {"steps": STEPS, "length": LENGTH, **options}
     script = [EXAMPLES / "finetune_distilgpt2.py", *(f"--{key}={value}" for key, value in options.items())]
     command = [*GRADHOOKS, "run", *launch.split(), *flags, "--out", folder, *script]

@@ -4,11 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 from gradhooks.launch.embedded import QUIET
 from tests.launch.jobs import GRADHOOKS, SCRIPTS
@@ -88,7 +91,7 @@ class ones:
 def install(work):
     """Runs a copy of install.sh among stubs. The result's `installed` holds what pip was asked to install."""
 
-    def install(*words, gpu=False, refused="^show", **env):
+    def install(*words, gpu=False, refused="^show torch", **env):
         shutil.copy(ROOT / "install.sh", work)
         (work / "torch.py").write_text(TORCH)
         (log := work / "pip.log").write_text("")
@@ -106,7 +109,7 @@ def install(work):
 
 
 def test_with_no_gpu_a_newer_pip_installs_the_cpu_build_in_silence(install):
-    done = install("test,lint", refused=r"^show|\+cpu$")
+    done = install("test,lint", refused=r"^show torch|\+cpu$")
     assert (done.returncode, done.stderr, len(done.stdout.splitlines())) == (0, "", 2)
     assert done.installed == [
         "pip>=25",
@@ -129,9 +132,21 @@ def test_a_python_that_is_old_or_absent_is_refused_before_anything_is_made(insta
         assert not (work / ".venv").exists()
 
 
-def test_a_python_that_has_no_ray_is_refused_before_torch_is_downloaded(install):
-    done = install(refused="ray$")
-    assert done.returncode == 1 and "too new for Ray" in done.stderr and done.installed == ["pip>=25"]
+def test_a_python_that_has_no_ray_gets_a_torch_built_for_it_and_is_told_of_torchrun(install, work):
+    (work / "sitecustomize.py").write_text("import sys; sys.version_info = (3, 15, 1)")
+    done = install(refused="^show", PYTHONPATH=str(work))
+    assert (done.returncode, done.installed) == (0, ["pip>=25", "torch==2.16.0+cpu", "--editable ."])
+    assert done.stdout.endswith("gradhooks run --launcher torchrun\n")
+
+
+def test_each_floor_is_the_one_that_is_tested():
+    """.ci/floors installs the oldest releases that the extra `test-frameworks` allows."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    tested = {wanted.name: wanted.specifier for wanted in map(Requirement, extras["test-frameworks"])}
+    assert set(tested) == {"ray", "accelerate", "transformers", "lightning"}
+    for wanted in map(Requirement, chain(project["dependencies"], *extras.values())):
+        assert wanted.specifier == tested.get(wanted.name, wanted.specifier), wanted
 
 
 def test_a_step_that_fails_shows_its_output(install):
