@@ -36,3 +36,25 @@ jobs:
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: bash .ci/run
+
+  install:
+    name: ${{ matrix.command }} on Python ${{ matrix.python }}
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.11", command: .ci/floors }
+          - { python: "3.11", command: .ci/demo wheel torch==2.13.0+cpu }
+          - { python: "3.15", command: .ci/demo git torch==2.16.0+cpu } # with no Ray
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    container:
+      image: python:${{ matrix.python }}-bookworm
+      options: --privileged --init --shm-size 2g
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - run: apt-get update -qq && apt-get install -y -qq iproute2 strace
+      - uses: actions/checkout@v4
+      - run: git config --global --add safe.directory '*'
+      - run: bash ${{ matrix.command }}
