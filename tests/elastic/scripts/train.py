@@ -1,12 +1,13 @@
-"""An elastic loop in float64, which notes what each process does in FOLDER. Run alone, it is undisturbed.
+"""An elastic loop in float64, which notes what each process does in FOLDER.
 
 Each process appends a line of JSON for each event to `<name>.log`. `--at STEP:RANK:ACTION` makes that rank do
-something once, at that step. While the file `hold` exists, the loop is slow, so that it does not end early.
+something once, at that step. While the file `hold` exists, the loop is slow, and runs on past `--epochs`.
 """
 
 import argparse
 import gc
 import json
+import math
 import os
 import signal
 import socket
@@ -24,6 +25,7 @@ import gradhooks
 from gradhooks import elastic
 
 SIZE, BATCH = 98, 12  # so an epoch's last batch has two samples
+OVERFLOWS = 5  # with --scaler, this sample's gradient is infinite
 
 
 def make_data():
@@ -32,23 +34,30 @@ def make_data():
     return TensorDataset(torch.arange(SIZE), x, x.sum(dim=1, keepdim=True).sin())
 
 
-def make_model(device):
-    net = nn.Sequential(nn.Linear(6, 200), nn.Tanh(), nn.Linear(200, 1)).to(device, torch.float64)
-    optimizer = torch.optim.Adam(net.parameters(), 3e-4, eps=1e-3)
+def make_model(device, dtype=torch.float64, norm=False):
+    net = nn.Sequential(nn.Linear(6, 200), nn.Tanh(), nn.Linear(200, 1))
+    if norm:
+        net.insert(0, nn.BatchNorm1d(6))
+    optimizer = torch.optim.Adam(net.to(device, dtype).parameters(), 3e-4, eps=1e-3)
     return net, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
 
 
-def main():
+def parse():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--accumulation", type=int, default=1)
     parser.add_argument("--workers", type=int, default=0)
+    parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default=torch.float64)
     parser.add_argument("--at", action="append", default=[])
-    parser.add_argument("--pace", type=float, default=0.05)
-    parser.add_argument("--gauges", action="store_true")
-    parser.add_argument("--bad-joiners", action="store_true")
-    args = parser.parse_args()
+    parser.add_argument("--pace", type=float, default=0.03)
+    for flag in ("--gauges", "--bad-joiners", "--scaler", "--norm", "--checkpoint"):
+        parser.add_argument(flag, action="store_true")
+    return parser.parse_args()
+
+
+def main():
+    args = parse()
     name, folder = uuid.uuid4().hex[:8], args.folder
     log = (folder / f"{name}.log").open("a", buffering=1)
 
@@ -56,54 +65,72 @@ def main():
         place = {"name": name, "pid": os.getpid(), "host": socket.gethostname(), "time": time.time()}
         log.write(json.dumps({"event": event, **place, **fields}) + "\n")
 
-    def act(moment):
+    def place():
+        return {"rank": dist.get_rank(), "world": dist.get_world_size(), "step": sampler.step}
+
+    def act(now):
         for order in args.at:
             step, rank, action = order.split(":")
-            is_now = (int(step), int(rank)) == (sampler.step, dist.get_rank()) and moment in ACTIONS[action][
-                0
-            ]
+            moment, do = ACTIONS[action]
+            is_now = (int(step), int(rank), moment) == (sampler.step, dist.get_rank(), now)
             if is_now and not (folder / order).exists():
                 (folder / order).touch()
                 note("acts", action=action)
-                ACTIONS[action][1]()
+                do()
 
     note("starts", pid_namespace=os.readlink("/proc/self/ns/pid"))
-    if args.bad_joiners and (folder / "began").exists():
+    is_late = (folder / "began").exists()
+    if args.bad_joiners and is_late:
         raise OSError("this node is broken")
     device = gradhooks.init()
-    torch.manual_seed(0 if not (folder / "began").exists() else os.getpid())  # a joiner's weights are its own
-    net, optimizer, schedule = make_model(device)
+    torch.manual_seed(os.getpid() if is_late else 0)  # so a rank that joins has wrong weights of its own
+    net, optimizer, schedule = make_model(device, args.dtype, args.norm)
     model, data = gradhooks.DataParallel(net), make_data()
-    sampler = elastic.BatchSampler(SIZE, BATCH, args.epochs, seed=3, accumulation=args.accumulation)
+    net[-1].weight.register_hook(lambda _: act("in backward"))
+    scaler = torch.amp.GradScaler(device.type, enabled=args.scaler)
+    most = 10_000 if (folder / "held").exists() else args.epochs
+    sampler = elastic.BatchSampler(SIZE, BATCH, most, 3, accumulation=args.accumulation, drop_last=args.norm)
+    state = {"model": model, "optimizer": optimizer, "schedule": schedule, "sampler": sampler, "scaler": scaler}
+    if (folder / "checkpoint.pt").exists():
+        for key, saved in torch.load(folder / "checkpoint.pt").items():
+            state[key].load_state_dict(saved)
 
     def train():
         (folder / "began").touch()
-        note("enters", rank=dist.get_rank(), world=dist.get_world_size(), step=sampler.step, **gauges(args))
+        note("enters", **place(), device=device.type, **gauges(args))
+        workers = {"num_workers": args.workers, "multiprocessing_context": "fork"} if args.workers else {}
         seen = []
-        for number, (ids, x, y) in enumerate(
-            DataLoader(data, batch_sampler=sampler, num_workers=args.workers), 1
-        ):
+        for number, (ids, x, y) in enumerate(DataLoader(data, batch_sampler=sampler, **workers), 1):
             act("before")
             seen += ids.tolist()
-            loss = nn.functional.mse_loss(model(x.to(device)), y.to(device))
-            model.weighted(loss, len(y)).backward()
+            loss = nn.functional.mse_loss(model(x.to(device, args.dtype)), y.to(device, args.dtype))
+            loss = loss * (math.inf if args.scaler and OVERFLOWS in ids else 1)
+            scaler.scale(model.weighted(loss, len(y))).backward()
             if number % args.accumulation:
                 continue
-            optimizer.step()
-            note("steps", step=sampler.step, rank=dist.get_rank(), world=dist.get_world_size(), seen=seen)
+            scaler.step(optimizer)
+            scaler.update()
+            note("steps", **place(), seen=seen)
             seen = []
             act("after")
-            total = torch.ones((), device=device)
-            dist.all_reduce(total)  # a loss here leaves the schedule a step behind
-            assert total.item() == dist.get_world_size()
+            counts = torch.tensor([1.0, (folder / "hold").exists()], device=device)
+            dist.all_reduce(counts)  # a loss here leaves the schedule a step behind
+            ranks, holding = counts.tolist()
+            assert ranks == dist.get_world_size()
             schedule.step()
             optimizer.zero_grad()
-            time.sleep(args.pace if (folder / "hold").exists() else 0)
-        return sampler.step
+            if args.checkpoint and dist.get_rank() == 0 and sampler.step % 5 == 0:
+                torch.save({key: each.state_dict() for key, each in state.items()}, folder / "partial.pt")
+                (folder / "partial.pt").replace(folder / "checkpoint.pt")
+            if holding:
+                time.sleep(args.pace)
+            elif sampler.step % sampler.steps_per_epoch == 0 and sampler.epoch >= args.epochs:
+                break
+        return sampler.epoch
 
-    steps = elastic.run(train, model=model, optimizer=optimizer, schedule=schedule, sampler=sampler)
-    torch.save(net.cpu().state_dict(), folder / f"weights-{dist.get_rank()}.pt")
-    note("ends", steps=steps, rank=dist.get_rank())
+    epochs = elastic.run(train, **state)
+    torch.save(net.cpu().state_dict(), folder / f"weights-{name}.pt")
+    note("ends", **place(), epochs=epochs)
     dist.destroy_process_group()
 
 
@@ -112,11 +139,9 @@ def gauges(args):
         return {}
     gc.collect()
     process = psutil.Process()
-    return {
-        "threads": process.num_threads(),
-        "descriptors": process.num_fds(),
-        "rss": process.memory_info().rss,
-    }
+    found = {"threads": process.num_threads(), "descriptors": process.num_fds()}
+    found["device_bytes"] = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
+    return found | {"rss": process.memory_info().rss, "objects": len(gc.get_objects())}
 
 
 def _raise(error):
@@ -124,14 +149,17 @@ def _raise(error):
 
 
 ACTIONS = {
-    "kill": (["before"], lambda: signal.raise_signal(signal.SIGKILL)),
-    "kill_after_step": (["after"], lambda: signal.raise_signal(signal.SIGKILL)),
-    "freeze": (["before"], lambda: signal.raise_signal(signal.SIGSTOP)),
-    "hang": (["before"], lambda: time.sleep(1000)),
-    "hang_after_step": (["after"], lambda: time.sleep(1000)),
-    "raise": (["before"], lambda: _raise(ValueError("a bad batch"))),
-    "mismatch": (["before"], lambda: torch.ones(2) @ torch.ones(3)),
-    "exit": (["before"], lambda: _raise(SystemExit(7))),
+    "kill": ("before", lambda: signal.raise_signal(signal.SIGKILL)),
+    "kill_in_backward": ("in backward", lambda: signal.raise_signal(signal.SIGKILL)),
+    "kill_after_step": ("after", lambda: signal.raise_signal(signal.SIGKILL)),
+    "freeze": ("before", lambda: signal.raise_signal(signal.SIGSTOP)),
+    "freeze_after_step": ("after", lambda: signal.raise_signal(signal.SIGSTOP)),
+    "hang": ("before", lambda: time.sleep(1000)),
+    "hang_after_step": ("after", lambda: time.sleep(1000)),
+    "raise": ("before", lambda: _raise(ValueError("a bad batch"))),
+    "raise_in_backward": ("in backward", lambda: _raise(ValueError("a bad batch"))),
+    "mismatch": ("before", lambda: torch.ones(2) @ torch.ones(3)),
+    "exit": ("before", lambda: _raise(SystemExit(7))),
 }
 
 if __name__ == "__main__":

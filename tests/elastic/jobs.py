@@ -1,0 +1,157 @@
+"""What the processes of `scripts/train.py` did, the weights that they must end with, and a quick driver."""
+
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+
+from gradhooks import elastic
+from gradhooks.elastic.coordinator import Coordinator
+from gradhooks.elastic.roster import Roster
+from tests.elastic.scripts import train
+from tests.launch.jobs import until
+from tests.ranks import CONTEXT, gpu_env
+
+TRAIN = train.__file__
+
+
+def undisturbed(epochs, overflows=False):
+    """The oracle: one process, with whole batches and no wrapper."""
+    torch.manual_seed(0)
+    net, optimizer, schedule = train.make_model("cpu")
+    for batch in elastic.BatchSampler(train.SIZE, train.BATCH, epochs, seed=3):
+        _, x, y = train.make_data()[batch]
+        optimizer.zero_grad()
+        if not (overflows and train.OVERFLOWS in batch):
+            torch.nn.functional.mse_loss(net(x), y).backward()
+        optimizer.step()
+        schedule.step()
+    return net.state_dict()
+
+
+class Logs:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def __call__(self, event, **fields):
+        """The events of that kind which have these fields, oldest first."""
+        lines = [line for path in self.folder.glob("*.log") for line in path.read_text().split("\n")[:-1]]
+        wanted = ({"event": event} | fields).items()
+        return sorted((e for e in map(json.loads, lines) if wanted <= e.items()), key=lambda e: e["time"])
+
+    def hold(self):
+        """Until `release`, the loop is slow, and does not end. Call it before the job starts."""
+        (self.folder / "hold").touch()
+        (self.folder / "held").touch()
+
+    def release(self):
+        (self.folder / "hold").unlink()
+
+    def await_step(self, world, alive=lambda: True):
+        """Until that many ranks make a step."""
+        since = time.time()
+        until(lambda: not alive() or any(e["time"] > since for e in self("steps", world=world)))
+        assert alive()
+
+    def weights(self):
+        return [torch.load(self.folder / f"weights-{end['name']}.pt") for end in self("ends")]
+
+    def assert_alike(self, skip=None):
+        first, *others = [{k: v for k, v in each.items() if not skip or skip not in k} for each in self.weights()]
+        for other in others:
+            torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+    def assert_undisturbed(self, **options):
+        self.assert_alike()
+        (epochs,) = {end["epochs"] for end in self("ends")}
+        torch.testing.assert_close(self.weights()[0], undisturbed(epochs, **options), rtol=0, atol=1e-10)
+
+
+def _rank(variables, words, output):
+    log = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.environ.update(variables)
+    torch.set_num_threads(1)
+    sys.argv[1:] = words
+    train.main()
+
+
+class ForkedJob:
+    """The real roster and store, with ranks that start in an instant. It needs no Ray, and replaces no rank."""
+
+    def __init__(self, folder, ranks, *words, device="cpu", config="", abort_after=30):
+        self.logs, self.notes, self.changes, self.processes = Logs(folder), [], [], []
+        self.roster = Roster(1, abort_after, 30, self.notes.append, self.changes.append)
+        self._coordinator = Coordinator(self.roster, "127.0.0.1", "127.0.0.1")
+        self._words, self._lock, self._is_closed = [str(folder), *words], threading.Lock(), False
+        self._gpu = gpu_env(4) if device == "cuda" else None
+        timing = f"[watchdog]\nwarn_after = {abort_after / 2}\nabort_after = {abort_after}\n"
+        (folder / "config.toml").write_text(f"{config}\n{timing}")
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self._variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": ranks}
+        self._variables |= {"GRADHOOKS_CONFIG": folder / "config.toml", "RES_OPTIONS": "attempts:0"}
+        for _ in range(ranks):
+            self.add()
+        self._thread = threading.Thread(target=self._drive)
+        self._thread.start()
+
+    @property
+    def output(self):
+        return "\n".join([*(path.read_text() for path in self.logs.folder.glob("*.out")), *self.notes])
+
+    def add(self):
+        with self._lock:
+            seat, own = self._coordinator.admit("here")
+            variables = self._variables | {"RANK": seat.number, "LOCAL_RANK": 0} | own
+            if self._gpu is None:
+                variables["CUDA_VISIBLE_DEVICES"] = ""
+            else:
+                variables |= {name: value.format(rank=seat.number) for name, value in self._gpu.items()}
+                variables["LOCAL_RANK"] = int(variables["TEST_GPU"]) % 4
+            variables = {name: str(value) for name, value in variables.items()}
+            output = self.logs.folder / f"{seat.number}.out"
+            process = CONTEXT.Process(target=_rank, args=(variables, self._words, output))
+            process.start()
+            self.processes.append(process)
+        return process
+
+    def await_step(self, world):
+        try:
+            self.logs.await_step(world, lambda: not self.roster.is_over)
+        except AssertionError as error:
+            raise AssertionError(self.output) from error
+
+    def finish(self, fails=False):
+        self._thread.join(120)
+        assert not self._thread.is_alive() and bool(self.roster.view.reason) == fails, self.output
+        assert fails or [self.processes[n].exitcode for n in self.roster.view.members] == [0] * len(
+            self.roster.view.members
+        ), self.output
+        return self
+
+    def close(self):
+        self._is_closed = True
+        self._thread.join()
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+    def _drive(self):
+        roster = self.roster
+        while not self._is_closed and any(self.processes[seat.number].is_alive() for seat in roster.present):
+            with self._lock:
+                for seat in roster.present:
+                    code = self.processes[seat.number].exitcode
+                    if code is not None and code < 0:
+                        roster.put_out(seat, f"was killed by signal {-code}", time.time())
+                    elif code is not None:
+                        roster.fail(f"member {seat.number} exited with {code}")
+                self._coordinator.update()
+            time.sleep(0.01)

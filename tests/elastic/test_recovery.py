@@ -1,0 +1,137 @@
+"""Real ranks leave and join, and the job ends with the weights of one undisturbed process."""
+
+import os
+import signal
+from collections import Counter
+
+import pytest
+
+from tests.elastic.scripts.train import SIZE
+from tests.launch.jobs import until
+
+pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("action", ["kill", "kill_in_backward", "kill_after_step"])
+def test_the_survivors_of_a_kill_go_on_in_their_processes(fork, logs, device, rank, action):
+    job = fork(3, f"--at=7:{rank}:{action}", device=device).finish()
+
+    logs.assert_undisturbed()
+    entries = logs("enters")
+    assert [(each["world"], each["step"], each["device"]) for each in entries] == [
+        *[(3, 0, device)] * 3,
+        *[(2, 7, device)] * 2,
+    ]
+    survivors = {process.pid for number, process in enumerate(job.processes) if number != rank}
+    assert {end["pid"] for end in logs("ends")} == survivors
+    assert [[each["rank"] for each in change["left"]] for change in job.changes] == [[rank]]
+
+
+def test_no_sample_is_skipped_or_seen_twice_with_prefetching_and_accumulation(fork, logs):
+    fork(3, "--at=4:1:kill", "--at=12:0:kill_in_backward", "--workers=2", "--accumulation=2").finish()
+
+    logs.assert_undisturbed()
+    by_step = {step: set() for step in range(1, 28)}
+    for each in logs("steps"):
+        by_step[each["step"]] |= set(each["seen"])
+    assert Counter(sample for seen in by_step.values() for sample in seen) == dict.fromkeys(range(SIZE), 3)
+
+
+@pytest.mark.parametrize("action", ["freeze", "freeze_after_step", "hang", "hang_after_step"])
+def test_a_rank_that_stops_is_put_out(fork, logs, device, action):
+    job = fork(3, f"--at=7:0:{action}", device=device, abort_after=4).finish()
+
+    logs.assert_undisturbed()
+    assert {end["pid"] for end in logs("ends")} == {process.pid for process in job.processes[1:]}
+    assert "rank 0 on here was put out" in job.notes[0]
+
+
+def test_a_frozen_rank_that_wakes_disturbs_nothing(fork, logs, device):
+    logs.hold()
+    job = fork(3, "--at=7:1:freeze", device=device, abort_after=4)
+    job.await_step(world=2)
+
+    os.kill(job.processes[1].pid, signal.SIGCONT)
+    until(lambda: job.processes[1].exitcode == 1)
+    logs.release()
+
+    assert "this rank was put out of the job" in job.finish().output
+    assert len(job.changes) == 1 and max(each["step"] for each in logs("steps", world=3)) == 7
+    logs.assert_undisturbed()
+
+
+def join_and_outlive_the_first_ranks(job, logs):
+    job.await_step(world=2)
+    job.add()
+    job.await_step(world=3)
+    job.processes[0].kill()
+    job.processes[1].kill()
+    job.await_step(world=1)
+    job.add()
+    job.await_step(world=2)
+    logs.release()
+    job.finish()
+    assert {end["pid"] for end in logs("ends")} == {process.pid for process in job.processes[2:]}
+
+
+@pytest.mark.parametrize("flags", [[], ["--scaler"], ["--accumulation=3"]], ids=str)
+def test_ranks_that_join_get_the_state_and_can_hand_it_on(fork, logs, device, flags):
+    logs.hold()
+    join_and_outlive_the_first_ranks(fork(2, *flags, device=device), logs)
+    logs.assert_undisturbed(overflows="--scaler" in flags)
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        ("optimizer.master_weights = true", ["--dtype=bfloat16"]),
+        ('codec.name = "int8"', ["--dtype=float32"]),
+        ('codec.name = "powersgd"', ["--dtype=float32"]),
+        ("", ["--norm"]),
+    ],
+)
+def test_what_is_not_exact_is_still_the_same_on_every_rank(fork, logs, device, config, flags):
+    logs.hold()
+    join_and_outlive_the_first_ranks(fork(2, *flags, device=device, config=config), logs)
+    logs.assert_alike(skip="running_")
+
+
+@pytest.mark.parametrize(
+    ("action", "said"),
+    [
+        ("raise", "ValueError: a bad batch"),
+        ("raise_in_backward", "ValueError: a bad batch"),
+        ("mismatch", "RuntimeError: inconsistent tensor size"),
+        ("exit", "exited with 7"),
+    ],
+)
+def test_an_error_in_the_script_ends_the_job(fork, logs, device, action, said):
+    job = fork(2, f"--at=7:1:{action}", device=device).finish(fails=True)
+
+    assert said in job.roster.view.reason and ("rank 1" in job.roster.view.reason or action == "exit")
+    assert action == "exit" or "train.py\", line" in (logs.folder / "1.out").read_text()
+    assert len(logs("enters")) == 2 and not logs("ends")
+    assert all(process.exitcode > 0 for process in job.processes)
+
+
+def test_twenty_changes_leave_threads_descriptors_and_memory_flat(fork, logs, device):
+    logs.hold()
+    job = fork(2, "--gauges", device=device)
+    job.await_step(world=2)
+    for _ in range(12):
+        newcomer = job.add()
+        job.await_step(world=3)
+        newcomer.kill()
+        job.await_step(world=2)
+    logs.release()
+    job.finish()
+
+    logs.assert_undisturbed()
+    entries = logs("enters", pid=job.processes[0].pid, world=2)
+    early, late = entries[1:4], entries[-3:]
+    print(*entries, sep="\n")
+    assert len(entries) == 13 and len(job.changes) == 24
+    slack = {"threads": 0, "descriptors": 0, "device_bytes": 0, "objects": 200, "rss": 4 << 20}
+    for gauge, most in slack.items():
+        assert min(each[gauge] for each in late) <= max(each[gauge] for each in early) + most, gauge
