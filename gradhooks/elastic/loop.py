@@ -1,5 +1,6 @@
 """`elastic.run`: enter the user's function again, in the same process, after each change of ranks."""
 
+import gc
 import os
 import traceback
 from collections.abc import Callable
@@ -89,6 +90,8 @@ class _Job:
             except Exception as caught:
                 error = caught
             self._leave(generation, member, error)
+            del generation, error
+            gc.collect()  # the old group and the broken step hold memory that the next needs
 
     def _enter(self, generation: Generation, member: Member) -> None:
         self._release_wrappers()

@@ -98,7 +98,7 @@ class Replica:
         self._codec: codecs.Codec | None = None
         self._released: dict[int, torch.Tensor] = {}  # parameters that another wrapper has taken over, by id
         self._unplanned: list[torch.Tensor] = []  # frozen, with no hook
-        weakref.finalize(wrapper, self.detach)
+        self._at_wrappers_end = weakref.finalize(wrapper, self.detach)
 
     @property
     def wrapper(self) -> Wrapper | None:
@@ -256,7 +256,8 @@ class Replica:
             self.log.recorder.flush()
 
     def detach(self) -> None:
-        """The wrapper is gone. Only the buckets' sizes stay, until the ranks have all noticed."""
+        """The wrapper is gone, or has left the group. Only the buckets' sizes stay, until all ranks know."""
+        self._at_wrappers_end.detach()
         if self.number is not None and not self.deleted:
             with suppress(GradhooksError):
                 self.await_weights()

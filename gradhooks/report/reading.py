@@ -115,7 +115,7 @@ class Reader:
                     packed[rank] = rows[-self.window * lines.ROW_BYTES :]
             self._wrapper(self.attempts[run_id], model).table = Table.of(packed)
         attempts = sorted(self.attempts.values(), key=attrgetter("began", "number"))
-        # Before `elastic.run`, and between two changes, the ranks may have formed a group and done nothing in it.
+        # An elastic job has groups in which nothing happened: before `elastic.run`, or between two changes.
         self.run.attempts = [
             attempt
             for attempt, following in zip_longest(attempts, attempts[1:])

@@ -130,7 +130,7 @@ def test_twenty_changes_leave_threads_descriptors_and_memory_flat(fork, logs, de
     logs.assert_undisturbed()
     entries = logs("enters", pid=job.processes[0].pid, world=2)
     early, late = entries[1:4], entries[-3:]
-    print(*entries, sep="\n")
+    print(*[[e[k] for k in ("threads","descriptors","device_bytes","objects","rss")] for e in entries], sep="\n")
     assert len(entries) == 13 and len(job.changes) == 24
     slack = {"threads": 0, "descriptors": 0, "device_bytes": 0, "objects": 200, "rss": 4 << 20}
     for gauge, most in slack.items():

@@ -137,7 +137,6 @@ def main():
 def gauges(args):
     if not args.gauges:
         return {}
-    gc.collect()
     process = psutil.Process()
     found = {"threads": process.num_threads(), "descriptors": process.num_fds()}
     found["device_bytes"] = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
