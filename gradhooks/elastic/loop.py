@@ -62,14 +62,14 @@ class _Job:
         self._config = (self._wrappers[0].config if self._wrappers else load(None)).watchdog
         self._backend = dist.get_backend_config() if dist.get_backend() == "undefined" else dist.get_backend()
         devices = (p.device for each in state.optimizers for g in each.param_groups for p in g["params"])
-        self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        self._gpus = [device for device in dict.fromkeys(devices) if device.type == "cuda"]
+        self._device = self._gpus[0] if self._gpus else torch.device("cpu")
         self._has_state = not os.environ.pop(JOINING_VARIABLE, None)
         self._error: Exception | None = None  # the last, unless a peer caused it
 
     def run(self, train: Callable[[], _Result], member: Member) -> _Result:
         progress = self._progress
-        if self._device.type == "cuda":
-            torch.cuda.synchronize()  # the script's first group is about to be aborted
+        self._await_devices()  # the script's first group is about to be aborted
         while True:
             generation = member.next_generation(
                 progress.steps if self._has_state else NO_STATE, progress.settled
@@ -101,14 +101,13 @@ class _Job:
         comm = generation.reducer.comm
         for wrapper in self._wrappers:
             wrapper.join_default_group()
-        steps = comm.control.all_reduce_object(
-            "counting steps", progress.steps * (comm.rank == view.source), max
-        )
+        mine = progress.position() if comm.rank == view.source else []
+        position = comm.control.all_reduce_object("counting steps", mine, max)
         self._state.share(comm, view.source, view.behind, self._device)
         self._has_state = generation.is_formed = True
-        progress.resume(steps)
+        progress.resume(position)
         progress.before_step = generation.confirm_async_collectives
-        member.began_training(steps)
+        member.began_training(progress.steps)
 
     def _leave(self, generation: Generation, member: Member, error: Exception | None) -> None:
         if member.stopped(error) is not Cause.PEER:
@@ -118,8 +117,13 @@ class _Job:
             traceback.clear_frames(error.__traceback__)  # they hold activations, and a data loader's workers
         self._release_wrappers()
         generation.close()
+        self._await_devices()  # an aborted transfer may still write to memory that is free again
         self._state.drop_broken_step()
         self._progress.finish_last_step()
+
+    def _await_devices(self) -> None:
+        for device in self._gpus:
+            torch.cuda.synchronize(device)
 
     def _release_wrappers(self) -> None:
         """One that `train` made is made again, so only those from before it move on."""

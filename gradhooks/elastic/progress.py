@@ -2,7 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -19,6 +20,10 @@ from gradhooks.optim.partial_tensor import is_distributed_checkpoint
 from gradhooks.telemetry.places import frames
 
 _SAMPLERS_CHANCES = 2  # steps. One that a background thread reads cannot stop the loop
+_TOO_EARLY_TO_TELL = (
+    "a rank was lost in the job's first step, after the optimizer's step. If the schedule was to step next, "
+    "it is now one step behind. To rule that out, step it before any collective of your own."
+)
 
 
 class Pause(BaseException):
@@ -56,17 +61,28 @@ class Progress:
             BatchSampler.on_batch = self._batch_wanted
             yield
 
-    def resume(self, steps: int) -> None:
-        """`train` is about to be entered, with the state after so many steps."""
-        self.steps, self.settled, self._positions = steps, True, {}
+    def position(self) -> list[int]:
+        """The steps made, and then whether each schedule moves at every step. That is -1 until it shows."""
+        return [self.steps, *(int(self._moves_each_step.get(each, -1)) for each in self._schedules)]
+
+    def resume(self, position: Sequence[int]) -> None:
+        """`train` is about to be entered, with the state of the rank that is at this position."""
+        self.steps, *habits = position
+        known = ((each, habit) for each, habit in zip(self._schedules, habits, strict=True) if habit >= 0)
+        self._moves_each_step = {each: bool(habit) for each, habit in known}
         self._is_stepping = self._is_reduced = self.wants_pause = False
-        self._pause_after = None
+        self.settled, self._positions, self._pause_after = True, {}, None
 
     def finish_last_step(self) -> None:
         """If a collective failed between the optimizer's step and a schedule's, take the schedule's now."""
         for schedule, position in self._positions.items():
-            if not self.settled and self._moves_each_step.get(schedule) and schedule.last_epoch == position:
+            if self.settled or schedule.last_epoch != position:
+                continue
+            if schedule not in self._moves_each_step:
+                warnings.warn(_TOO_EARLY_TO_TELL, stacklevel=1)
+            elif self._moves_each_step[schedule]:
                 schedule.step()
+        self._positions = {}
 
     # What the reducer calls.
 

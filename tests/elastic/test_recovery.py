@@ -61,6 +61,22 @@ def test_a_frozen_rank_that_wakes_disturbs_nothing(fork, logs, device):
     logs.assert_undisturbed()
 
 
+def test_a_rank_that_has_just_joined_knows_that_the_schedule_moves_at_every_step(fork, logs):
+    logs.hold()
+    job = fork(1, "--leave-to-a-newcomer")
+    until(lambda: logs("steps", step=3))
+    job.add()
+    until(lambda: job.processes[0].exitcode)
+    logs.release()
+    job.finish()
+    assert len(logs("steps", pid=job.processes[1].pid, world=2)) == 1
+    logs.assert_undisturbed()
+
+
+def test_a_loss_before_the_schedule_has_shown_its_pace_is_not_silent(fork):
+    assert "it is now one step behind" in fork(2, "--at=1:0:kill_after_step").finish().output
+
+
 def join_and_outlive_the_first_ranks(job, logs):
     job.await_step(world=2)
     job.add()
@@ -130,7 +146,6 @@ def test_twenty_changes_leave_threads_descriptors_and_memory_flat(fork, logs, de
     logs.assert_undisturbed()
     entries = logs("enters", pid=job.processes[0].pid, world=2)
     early, late = entries[1:4], entries[-3:]
-    print(*[[e[k] for k in ("threads","descriptors","device_bytes","objects","rss")] for e in entries], sep="\n")
     assert len(entries) == 13 and len(job.changes) == 24
     slack = {"threads": 0, "descriptors": 0, "device_bytes": 0, "objects": 200, "rss": 4 << 20}
     for gauge, most in slack.items():

@@ -51,7 +51,7 @@ def parse():
     parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default=torch.float64)
     parser.add_argument("--at", action="append", default=[])
     parser.add_argument("--pace", type=float, default=0.03)
-    for flag in ("--gauges", "--bad-joiners", "--scaler", "--norm", "--checkpoint"):
+    for flag in ("--gauges", "--bad-joiners", "--scaler", "--norm", "--checkpoint", "--leave-to-a-newcomer"):
         parser.add_argument(flag, action="store_true")
     return parser.parse_args()
 
@@ -113,6 +113,8 @@ def main():
             note("steps", **place(), seen=seen)
             seen = []
             act("after")
+            if args.leave_to_a_newcomer and dist.get_world_size() > 1 and not is_late:
+                signal.raise_signal(signal.SIGKILL)
             counts = torch.tensor([1.0, (folder / "hold").exists()], device=device)
             dist.all_reduce(counts)  # a loss here leaves the schedule a step behind
             ranks, holding = counts.tolist()
