@@ -92,6 +92,7 @@ class _Job:
             self._leave(generation, member, error)
             del generation, error
             gc.collect()  # the old group and the broken step hold memory that the next needs
+            torch.cuda.empty_cache()  # torch keeps a cache for each stream, and the next group has new ones
 
     def _enter(self, generation: Generation, member: Member) -> None:
         self._release_wrappers()

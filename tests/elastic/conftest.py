@@ -2,6 +2,7 @@ import pytest
 
 from tests.elastic.jobs import ForkedJob, Logs
 from tests.launch.conftest import start, work  # noqa: F401
+from tests.launch.hosts import Cluster, can_isolate
 
 
 @pytest.fixture
@@ -22,3 +23,16 @@ def fork(logs):
     yield fork
     for job in jobs:
         job.close()
+
+
+@pytest.fixture
+def cluster():
+    """A head with no workers yet."""
+    if not can_isolate():
+        pytest.skip("needs the right to make namespaces")
+    cluster = Cluster()
+    try:
+        cluster.start_head("--include-dashboard=False")
+        yield cluster
+    finally:
+        cluster.close()

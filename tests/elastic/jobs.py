@@ -36,13 +36,18 @@ def undisturbed(epochs, overflows=False):
 
 class Logs:
     def __init__(self, folder):
-        self.folder = Path(folder)
+        self.folder, self._events, self._offsets = Path(folder), [], {}
 
     def __call__(self, event, **fields):
         """The events of that kind which have these fields, oldest first."""
-        lines = [line for path in self.folder.glob("*.log") for line in path.read_text().split("\n")[:-1]]
-        wanted = ({"event": event} | fields).items()
-        return sorted((e for e in map(json.loads, lines) if wanted <= e.items()), key=lambda e: e["time"])
+        for path in self.folder.glob("*.log"):
+            with path.open("rb") as file:
+                file.seek(self._offsets.get(path, 0))
+                *lines, torn = file.read().split(b"\n")
+                self._offsets[path] = file.tell() - len(torn)
+            self._events += map(json.loads, lines)
+        wanted = fields.items()
+        return sorted((e for e in self._events if e["event"] == event and wanted <= e.items()), key=lambda e: e["time"])
 
     def hold(self):
         """Until `release`, the loop is slow, and does not end. Call it before the job starts."""

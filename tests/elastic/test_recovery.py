@@ -38,6 +38,7 @@ def test_no_sample_is_skipped_or_seen_twice_with_prefetching_and_accumulation(fo
     assert Counter(sample for seen in by_step.values() for sample in seen) == dict.fromkeys(range(SIZE), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action", ["freeze", "freeze_after_step", "hang", "hang_after_step"])
 def test_a_rank_that_stops_is_put_out(fork, logs, device, action):
     job = fork(3, f"--at=7:0:{action}", device=device, abort_after=4).finish()
@@ -47,6 +48,7 @@ def test_a_rank_that_stops_is_put_out(fork, logs, device, action):
     assert "rank 0 on here was put out" in job.notes[0]
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_that_wakes_disturbs_nothing(fork, logs, device):
     logs.hold()
     job = fork(3, "--at=7:1:freeze", device=device, abort_after=4)
@@ -131,6 +133,7 @@ def test_an_error_in_the_script_ends_the_job(fork, logs, device, action, said):
     assert all(process.exitcode > 0 for process in job.processes)
 
 
+@pytest.mark.slow
 def test_twenty_changes_leave_threads_descriptors_and_memory_flat(fork, logs, device):
     logs.hold()
     job = fork(2, "--gauges", device=device)

@@ -78,7 +78,7 @@ def main():
                 note("acts", action=action)
                 do()
 
-    note("starts", pid_namespace=os.readlink("/proc/self/ns/pid"))
+    note("starts")
     is_late = (folder / "began").exists()
     if args.bad_joiners and is_late:
         raise OSError("this node is broken")
@@ -130,6 +130,7 @@ def main():
                 break
         return sampler.epoch
 
+    note("is ready")
     epochs = elastic.run(train, **state)
     torch.save(net.cpu().state_dict(), folder / f"weights-{name}.pt")
     note("ends", **place(), epochs=epochs)
@@ -141,7 +142,7 @@ def gauges(args):
         return {}
     process = psutil.Process()
     found = {"threads": process.num_threads(), "descriptors": process.num_fds()}
-    found["device_bytes"] = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
+    found["device_bytes"] = torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0
     return found | {"rss": process.memory_info().rss, "objects": len(gc.get_objects())}
 
 

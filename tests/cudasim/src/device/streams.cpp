@@ -36,8 +36,7 @@ void tick(Stream& stream) {
 
 static void work(Stream* stream) {
   Lock lock(mutex);
-  for (;;) {
-    changed.wait(lock, [&] { return !stream->queue.empty(); });
+  while (changed.wait_for(lock, std::chrono::milliseconds(200), [&] { return !stream->queue.empty(); })) {
     Job job = std::move(stream->queue.front());
     lock.unlock();
     job();
@@ -45,6 +44,7 @@ static void work(Stream* stream) {
     stream->queue.pop_front();
     changed.notify_all();
   }
+  stream->has_worker = false;  // an idle stream has no thread, so a count of threads shows a program's leaks
 }
 
 void enqueue_blocking(Stream& stream, Job job) {

@@ -29,6 +29,12 @@ static Ring* connect(const UniqueId& id, int size) {
   return rings;
 }
 
+// The rings stay mapped for any job that is under way, but no longer count as this process's memory.
+static Result release(Communicator& comm) {
+  madvise(comm.rings, comm.size * comm.size * sizeof(Ring), MADV_DONTNEED);
+  return SUCCESS;
+}
+
 static Result refuse(const char* call) {
   explain(std::string(call) + " is not simulated");
   return INVALID_USAGE;
@@ -91,8 +97,9 @@ Result ncclCommSplit(Communicator* parent, int color, int key, Communicator** ma
 }
 
 Result ncclCommAbort(Communicator* comm) {
-  if (comm) comm->aborted = true;
-  return SUCCESS;
+  if (!comm) return SUCCESS;
+  comm->aborted = true;
+  return release(*comm);
 }
 
 Result ncclCommRevoke(Communicator* comm, int) { return ncclCommAbort(comm); }
@@ -103,7 +110,7 @@ Result ncclCommFinalize(Communicator* comm) {
   return SUCCESS;
 }
 
-Result ncclCommDestroy(Communicator*) { return SUCCESS; }
+Result ncclCommDestroy(Communicator* comm) { return comm ? release(*comm) : SUCCESS; }
 
 Result ncclCommGetAsyncError(Communicator*, Result* error) {
   *error = SUCCESS;

@@ -1,0 +1,195 @@
+"""Faults at random moments, on real Ray nodes. `CHAOS_SEEDS=0:20` runs those seeds in place of CI's few.
+
+A seed fixes the job's size, the faults and the delays between them. It cannot fix what a rank is doing then.
+"""
+
+import json
+import os
+import random
+import signal
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.elastic.jobs import TRAIN
+from tests.launch.jobs import GRADHOOKS
+
+pytestmark = [pytest.mark.slow, pytest.mark.ray]
+SEEDS = range(*map(int, os.environ.get("CHAOS_SEEDS", "0:2").split(":")))
+ABORT_AFTER, FAULTS = 6, 5
+MOST_FALSE_STARTS = 2  # one more, and the driver would give up on that place
+
+
+class Chaos:
+    """Harms the processes of a job on this machine, but never the last that holds its state."""
+
+    ACTIONS = ("kill", "kill", "kill", "freeze", "stall")
+
+    def __init__(self, seed, logs):
+        self.random, self.logs = random.Random(seed), logs
+        self.most = self.random.randint(2, 4)
+        self.least = self.random.randint(1, self.most - 1)
+        self.ranks = self.random.choice([1, 2]) if self.most == 2 else 1
+        self._harmed, self._false_starts, self._timers = set(), 0, []
+
+    def words(self):
+        size = [f"--nnodes={self.least}:{self.most}", f"--nproc-per-node={self.ranks}", "--out=run"]
+        timing = ["--set=watchdog.warn_after=3", f"--set=watchdog.abort_after={ABORT_AFTER}"]
+        loop = [f"--accumulation={self.random.randint(1, 2)}", f"--workers={self.random.choice([0, 0, 1])}"]
+        pace = f"--pace={self.random.choice([0.002, 0.01, 0.03])}"
+        print(*size, *loop, pace)
+        return [*size, *timing, TRAIN, self.logs.folder, *loop, pace]
+
+    def play(self, job, work):
+        self.job = job
+        self._await(lambda: self.logs("steps"))
+        for _ in range(FAULTS):
+            moment = self.random.choice(["in a recovery", "in a recovery", "in a join", "in training"])
+            action, delay, pick = self.random.choice(self.ACTIONS), self.random.random(), self.random.random()
+            self._await_moment(moment)
+            time.sleep(0.6 * delay)
+            victims = self._await(lambda action=action: self._victims(action))
+            victim = victims[int(pick * len(victims))]
+            print(f"{time.time():.3f} {moment}: {action} {victim['name']} on {victim['host']}")
+            getattr(self, action)(victim)
+        for timer in self._timers:
+            timer.join()
+        self._await_moment("in training")
+        self.logs.release()
+
+        job.finish()
+        print(job.stderr)
+        self.logs.assert_undisturbed()
+        survivors = {each["name"] for each in self._living()} & self._names("enters")
+        assert survivors and survivors <= self._names("ends")
+        assert "restart" not in job.stderr
+        changes = list(map(json.loads, (work / "run" / "membership.jsonl").read_text().splitlines()))
+        assert changes[-1]["ranks"] == len(self._names("ends")) and "Membership" in job.stdout
+
+    def kill(self, victim):
+        self._harm(victim)
+        self._send(victim, signal.SIGKILL)
+
+    def freeze(self, victim):
+        self._harm(victim)
+        self._send(victim, signal.SIGSTOP)
+
+    def stall(self, victim):
+        """Too short a freeze to be put out for."""
+        self._send(victim, signal.SIGSTOP)
+        self._later(1, lambda: self._send(victim, signal.SIGCONT))
+
+    def _send(self, victim, number):
+        with suppress(psutil.NoSuchProcess):
+            if (process := psutil.Process(victim["pid"])).environ().get("TEST_MARK") == self.job.mark:
+                process.send_signal(number)
+
+    def _later(self, seconds, function):
+        self._timers.append(threading.Timer(seconds, function))
+        self._timers[-1].start()
+
+    def _harm(self, *victims):
+        self._false_starts += any(each["name"] not in self._names("steps") for each in victims)
+        self._harmed |= {each["name"] for each in victims}
+
+    def _names(self, event):
+        return {each["name"] for each in self.logs(event)}
+
+    def _living(self):
+        return [each for each in self.logs("starts") if each["name"] not in self._harmed]
+
+    def _victims(self, action):
+        living = self._living()
+        holders, stepped = self._names("enters") - self._harmed, self._names("steps")
+        return [
+            each
+            for each in living
+            if holders - {other["name"] for other in self._struck_with(each, action)}
+            and (each["name"] in stepped or self._false_starts < MOST_FALSE_STARTS)
+        ]
+
+    def _struck_with(self, victim, action):
+        return [victim]
+
+    def _await_moment(self, moment):
+        since = time.time()
+        if moment == "in training":
+            self._await(lambda: self.logs("steps")[-1]["time"] > since)
+        elif moment == "in a join":
+            self._await(lambda: self.logs("is ready")[-1]["time"] > since or time.time() > since + 8)
+
+    def _await(self, condition):
+        deadline = time.monotonic() + 120
+        while not (result := condition()):
+            assert self.job.process.poll() is None and time.monotonic() < deadline, self.job.stderr[-8000:]
+            time.sleep(0.05)
+        return result
+
+
+class ClusterChaos(Chaos):
+    """Also adds, drains, cuts off and powers off whole nodes."""
+
+    ACTIONS = ("kill", "freeze", "stall", "add", "power_off", "power_off", "drain", "cut_off")
+
+    def __init__(self, seed, logs, cluster, start):
+        super().__init__(seed, logs)
+        self._cluster, self._start, self._gone = cluster, start, set()
+        count = self.random.randint(max(2, self.least), self.most)
+        cluster.wait_until_up(*(cluster.add_worker() for _ in range(count)))
+
+    def add(self, victim=None):
+        if len(self._cluster.workers) - len(self._gone) < 4:
+            self._cluster.add_worker()
+
+    def power_off(self, victim):
+        self._give_up(victim["host"])
+        self._cluster.workers[victim["host"]].power_off()
+
+    def drain(self, victim):
+        self._give_up(victim["host"])
+        self._start(*self._cluster.drain(victim["host"]), env=self._cluster.environment()).finish()
+
+    def cut_off(self, victim):
+        """Its ranks live on and hear nothing, and are back when the job has gone on without them."""
+        self._give_up(victim["host"])
+        link = f"ip link set {victim['host']}"
+        self._cluster.head.shell(f"{link} down")
+        self._later(2 * ABORT_AFTER, lambda: self._cluster.head.shell(f"{link} up"))
+
+    def _give_up(self, host):
+        self._harm(*(each for each in self._living() if each["host"] == host))
+        self._gone.add(host)
+        if len(self._cluster.workers) - len(self._gone) < max(2, self.least):
+            self.add()
+
+    def _living(self):
+        self._harmed |= {each["name"] for each in self.logs("starts") if each["host"] in self._gone}
+        return super()._living()
+
+    def _struck_with(self, victim, action):
+        whole_node = action in ("power_off", "drain", "cut_off")
+        return [each for each in self._living() if each["host"] == victim["host"]] if whole_node else [victim]
+
+    def _send(self, victim, number):
+        if (host := self._cluster.workers[victim["host"]]).on:
+            host.shell(f"kill -{number:d} {victim['pid']} || true")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_on_the_embedded_cluster(seed, device, logs, start, work):
+    chaos = Chaos(f"{seed} {device}", logs)
+    logs.hold()
+    env = {"CUDA_VISIBLE_DEVICES": None} if device == "cuda" else {}
+    chaos.play(start(*GRADHOOKS, "run", f"--device={device}", *chaos.words(), env=env), work)
+    assert {each["device"] for each in logs("enters")} == {device}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_on_separate_hosts(seed, cluster, logs, start, work):
+    chaos = ClusterChaos(seed, logs, cluster, start)
+    logs.hold()
+    words = [*GRADHOOKS, "run", f"--address={cluster.address}", *chaos.words()]
+    chaos.play(start(*cluster.head.enter(work), *words, env=cluster.token), work)
