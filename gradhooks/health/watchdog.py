@@ -272,7 +272,10 @@ class Watchdog:
         return Fault(RankLostError, "the launcher that holds the job's store is gone, with rank 0", [0])
 
     def _explain(self, case: _Case, waited: float, store_is_silent: bool) -> tuple[list[int], str]:
-        if store_is_silent:
+        ranks: list[int]
+        if store_is_silent and self._waits.is_recoverable:
+            ranks, why = [], "the job's driver does not answer either, so this rank may be cut off"
+        elif store_is_silent:
             ranks, why = [0], f"holds the store, and {diagnosis.frozen(self._state())}"
         else:
             inquiries = [

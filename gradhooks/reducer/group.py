@@ -51,6 +51,7 @@ class JoinState(Protocol):
 class Follower(Protocol):
     """What `elastic.run` needs to know of the loop."""
 
+    steps: int
     wants_pause: bool
 
     def forward_began(self) -> None: ...
@@ -107,7 +108,12 @@ class GroupReducer:
         self._schedule = Schedule()
         self._pass: BackwardPass | None = None
         self._lock = threading.RLock()  # autograd has a thread for each device
-        self._watchdog = Watchdog(self.comm, config, lambda: self._steps, EndTheJob(self.comm), loop.sample)
+        self._watchdog = Watchdog(self.comm, config, self._steps_made, EndTheJob(self.comm), loop.sample)
+
+    def _steps_made(self) -> int:
+        """An elastic job has made some before this group."""
+        follower = self.follower
+        return self._steps if follower is None else follower.steps
 
     def connect(self) -> None:
         self._watchdog.connect()

@@ -42,7 +42,9 @@ class Tail:
         run = self._run
         if not run.attempts or not (analyses := analyse(run, run.attempts[-1])):
             return None
-        analysis, parts = analyses[0], [f"step {run.attempts[-1].steps:,}"]
+        *earlier, latest = run.attempts
+        steps = latest.steps + sum(attempt.steps for attempt in earlier if latest.continues(attempt))
+        analysis, parts = analyses[0], [f"step {steps:,}"]
         if born := causes.first_nonfinite(run, [len(run.attempts) - 1]):
             parts.append(f"NaN or infinity at step {born.step:,} on rank {born.rank}")
         parts.append(f"{ms(analysis.account.step_ms)} a step")

@@ -49,10 +49,10 @@ def missing(run: Run, analysis: Analysis | None) -> list[str]:
     if len(run.attempts) > 1:
         steps = ", ".join(f"{attempt.steps:,}" for attempt in run.attempts[:20])
         which = f" The figures are for attempt {run.attempts.index(analysis.attempt)}." if analysis else ""
-        restarts = count(run.restarts, "restart")
+        had = f"The job had {count(run.restarts, 'restart')}. " if run.restarts else ""
         if run.restarts < len(run.attempts) - 1:
-            restarts += ", and each set of ranks counts as an attempt"
-        notes.append(f"The job had {restarts}. Steps made in each attempt, from attempt 0: {steps}.{which}")
+            had += "Each set of ranks counts as an attempt. "
+        notes.append(f"{had}Steps made in each attempt, from attempt 0: {steps}.{which}")
     for number, attempt in list(enumerate(run.attempts))[-5:]:
         if any(later.continues(attempt) for later in run.attempts[number + 1 :][:1]):
             continue  # a lost rank's last lines are always missing

@@ -57,7 +57,8 @@ class Chaos:
             getattr(self, action)(victim)
         for timer in self._timers:
             timer.join()
-        self._await_moment("in training")
+        since, full = time.time(), self._nodes() * self.ranks
+        self._await(lambda: any(each["time"] > since and each["world"] >= full for each in self.logs("steps")))
         self.logs.release()
 
         job.finish()
@@ -81,6 +82,10 @@ class Chaos:
         """Too short a freeze to be put out for."""
         self._send(victim, signal.SIGSTOP)
         self._later(1, lambda: self._send(victim, signal.SIGCONT))
+
+    def _nodes(self):
+        """That the job must grow to, once it is left alone."""
+        return self.most
 
     def _send(self, victim, number):
         with suppress(psutil.NoSuchProcess):
@@ -124,9 +129,12 @@ class Chaos:
     def _await(self, condition):
         deadline = time.monotonic() + 120
         while not (result := condition()):
-            assert self.job.process.poll() is None and time.monotonic() < deadline, self.job.stderr[-8000:]
+            assert self.job.process.poll() is None and time.monotonic() < deadline, self._said()
             time.sleep(0.05)
         return result
+
+    def _said(self):
+        return self.job.stderr[-8000:]
 
 
 class ClusterChaos(Chaos):
@@ -153,17 +161,30 @@ class ClusterChaos(Chaos):
         self._start(*self._cluster.drain(victim["host"]), env=self._cluster.environment()).finish()
 
     def cut_off(self, victim):
-        """Its ranks live on and hear nothing, and are back when the job has gone on without them."""
+        """Its ranks live on and hear nothing, and are back for a moment when the job has gone on."""
         self._give_up(victim["host"])
-        link = f"ip link set {victim['host']}"
+        link, host = f"ip link set {victim['host']}", self._cluster.workers[victim["host"]]
         self._cluster.head.shell(f"{link} down")
-        self._later(2 * ABORT_AFTER, lambda: self._cluster.head.shell(f"{link} up"))
+
+        def come_back_and_go():
+            self._cluster.head.shell(f"{link} up")
+            time.sleep(3)
+            host.power_off()
+
+        self._later(2 * ABORT_AFTER, come_back_and_go)
 
     def _give_up(self, host):
         self._harm(*(each for each in self._living() if each["host"] == host))
         self._gone.add(host)
-        if len(self._cluster.workers) - len(self._gone) < max(2, self.least):
+        if self._nodes() < max(2, self.least):
             self.add()
+
+    def _nodes(self):
+        return min(len(self._cluster.workers) - len(self._gone), self.most)
+
+    def _said(self):
+        logs = [f"{path.name}: {path.read_text()[-300:]}" for path in self._cluster.folder.glob("worker*.log")]
+        return "\n".join([super()._said(), *logs])
 
     def _living(self):
         self._harmed |= {each["name"] for each in self.logs("starts") if each["host"] in self._gone}
