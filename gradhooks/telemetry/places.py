@@ -11,6 +11,7 @@ _LIBRARIES = (
     sysconfig.get_path("stdlib"),
     sysconfig.get_path("purelib"),
     str(Path(__file__).parents[1]) + os.sep,
+    str(Path(__file__).parents[2] / "launch" / "entry.py"),  # in a checkout
     "<frozen ",  # as runpy and importlib are
 )
 # By a part of a file's path. Of those on a stack, the first here counts.

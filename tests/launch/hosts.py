@@ -12,14 +12,16 @@ from tests.launch.jobs import clean_environment, until
 
 # `ray start --address` needs the setting on under which Ray finds its own address by opening a socket towards
 # a public DNS server. So this command is told its address, and the processes that it starts have it off.
+# It leaves out the agents of `ray[default]`, which a busy machine may not start before Ray gives up on them.
 RAY_WORKER = """
 import os, sys
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
-from ray._private import services
+from ray._private import services, utils
 from ray.scripts.scripts import main
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 assert services.node_ip_address_from_perspective
 services.node_ip_address_from_perspective = lambda address=None, ip=sys.argv.pop(1): ip
+utils.get_dashboard_dependency_error = ImportError
 main()
 """
 DRAIN = """

@@ -131,6 +131,7 @@ def main():
         return sampler.epoch
 
     note("is ready")
+    os.nice(3)  # processes that are still starting go first
     epochs = elastic.run(train, **state)
     torch.save(net.cpu().state_dict(), folder / f"weights-{name}.pt")
     note("ends", **place(), epochs=epochs)
