@@ -38,7 +38,7 @@ class ElasticAttempt(Attempt):
         self._places: list[dict[str, str]] = []  # the variables of each local rank that joins
         self._ended: set[int] = set()  # members that have been sent a signal
         self._spare_places = (len(job.layout) - (job.least_nodes or 1)) * self._ranks
-        self._can_grow, self._has_quit = True, False
+        self._can_grow, self._has_quit, self._over_at = True, False, 0.0
         self._late_loss: LostNode | None = None  # after training, where the script may not need that rank
 
     def run(self, run_id: str) -> None:
@@ -90,8 +90,10 @@ class ElasticAttempt(Attempt):
                 self._pool.nodes[index].worker.stop.remote(
                     signal.SIGKILL, grace * (verdict is Verdict.LEAVE), number
                 )
-        if roster.is_over:
-            self._note_failure()
+        if roster.is_over:  # after a failure the ranks raise by themselves, and need time to say why
+            self._over_at = self._over_at or time.time()
+            if roster.view.order is Order.FINISH or time.time() > self._over_at + grace:
+                self._note_failure()
             return None
         draining = self._pool.draining()
         for index, node in list(self._pool.nodes.items()):

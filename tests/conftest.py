@@ -14,7 +14,7 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 # A plain checkout has no `gradhooks.launch`, and a GPU machine may have neither Ray nor plotly.
 _NEEDS = {
-    "gradhooks.launch": ["launch", "integrations"],
+    "gradhooks.launch": ["launch", "integrations", "elastic/test_launcher.py", "elastic/test_chaos.py"],
     "ray": ["launch", "integrations"],
     "plotly": ["report"],
 }

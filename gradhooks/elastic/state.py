@@ -72,6 +72,11 @@ class State:
                 raise UnsupportedError(
                     "elastic.run needs gradhooks.DataParallel, on the default process group"
                 )
+            if isinstance(part, torch.nn.SyncBatchNorm) and part.process_group is not None:
+                raise UnsupportedError(
+                    "a SyncBatchNorm's process group would end with the first change of ranks. Give it none, "
+                    "and it uses the default one."
+                )
         for wrapper in wrappers:
             wrapper.check_can_move()
         if any(id(p) not in held for p in (*stepped, *(p for w in wrappers for p in w.module.parameters()))):

@@ -24,7 +24,9 @@ TURNS, TURN_SECONDS = 20, 3.0  # for each round
 
 @contextmanager
 def job(kind, nodes, workload, *words):
-    size = [f"--nnodes={nodes - 1}:{nodes}"] if kind == "elastic" else [f"--nnodes={nodes}", "--max-restarts=1"]
+    size = (
+        [f"--nnodes={nodes - 1}:{nodes}"] if kind == "elastic" else [f"--nnodes={nodes}", "--max-restarts=1"]
+    )
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "job")).mkdir()
         run = [*GRADHOOKS, "run", *size, SCRIPT, folder, workload, kind, *words]
@@ -43,7 +45,9 @@ def step_ends(folder):
 def seconds_to_next_step(kind, nodes, workload):
     with job(kind, nodes, workload, KILL_AT) as (_, folder):
         killed = float(until(lambda: (folder / "killed").exists() and (folder / "killed").read_text()))
-        return min(until(lambda: [end for ends in step_ends(folder) for end in ends if end > killed])) - killed
+        return (
+            min(until(lambda: [end for ends in step_ends(folder) for end in ends if end > killed])) - killed
+        )
 
 
 def send(processes, number):
@@ -84,9 +88,10 @@ def main(rounds):
         ours, plain = ([ms for each in turns for ms in each[kind]] for kind in KINDS)
         ratios = [a / b for a, b in zip(ours, plain, strict=True)]
         error = statistics.stdev(ratios) / len(ratios) ** 0.5
+        ours, plain = statistics.mean(ours), statistics.mean(plain)
         print(
-            f"{workload}, no fault: {statistics.mean(ours):.1f} ms a step, and {statistics.mean(plain):.1f} ms "
-            f"with no elastic: {statistics.mean(ours) / statistics.mean(plain):.3f} times, ± {error:.3f}",
+            f"{workload}, no fault: {ours:.1f} ms a step, and {plain:.1f} ms with no elastic: "
+            f"{ours / plain:.3f} times, ± {error:.3f}",
             flush=True,
         )
 

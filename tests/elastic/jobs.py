@@ -20,11 +20,11 @@ from tests.ranks import CONTEXT, gpu_env
 TRAIN = train.__file__
 
 
-def undisturbed(epochs, overflows=False):
+def undisturbed(epochs, overflows=False, norm=None):
     """The oracle: one process, with whole batches and no wrapper."""
     torch.manual_seed(0)
-    net, optimizer, schedule = train.make_model("cpu")
-    for batch in elastic.BatchSampler(train.SIZE, train.BATCH, epochs, seed=3):
+    net, optimizer, schedule = train.make_model("cpu", norm=norm)
+    for batch in elastic.BatchSampler(train.SIZE, train.BATCH, epochs, seed=3, drop_last=norm):
         _, x, y = train.make_data()[batch]
         optimizer.zero_grad()
         if not (overflows and train.OVERFLOWS in batch):
@@ -47,7 +47,9 @@ class Logs:
                 self._offsets[path] = file.tell() - len(torn)
             self._events += map(json.loads, lines)
         wanted = fields.items()
-        return sorted((e for e in self._events if e["event"] == event and wanted <= e.items()), key=lambda e: e["time"])
+        return sorted(
+            (e for e in self._events if e["event"] == event and wanted <= e.items()), key=lambda e: e["time"]
+        )
 
     def hold(self):
         """Until `release`, the loop is slow, and does not end. Call it before the job starts."""
@@ -63,18 +65,23 @@ class Logs:
         until(lambda: not alive() or any(e["time"] > since for e in self("steps", world=world)))
         assert alive()
 
-    def weights(self):
-        return [torch.load(self.folder / f"weights-{end['name']}.pt") for end in self("ends")]
-
-    def assert_alike(self, skip=None):
-        first, *others = [{k: v for k, v in each.items() if not skip or skip not in k} for each in self.weights()]
+    def assert_alike(self):
+        """Returns the weights."""
+        first, *others = [
+            _weights(torch.load(self.folder / f"weights-{end['name']}.pt")) for end in self("ends")
+        ]
         for other in others:
             torch.testing.assert_close(other, first, rtol=0, atol=0)
+        return first
 
     def assert_undisturbed(self, **options):
-        self.assert_alike()
         (epochs,) = {end["epochs"] for end in self("ends")}
-        torch.testing.assert_close(self.weights()[0], undisturbed(epochs, **options), rtol=0, atol=1e-10)
+        expected = _weights(undisturbed(epochs, **options))
+        torch.testing.assert_close(self.assert_alike(), expected, rtol=0, atol=1e-10)
+
+
+def _weights(state):
+    return {name: tensor for name, tensor in state.items() if name.endswith(("weight", "bias"))}
 
 
 def _rank(variables, words, output):
@@ -88,7 +95,7 @@ def _rank(variables, words, output):
 
 
 class ForkedJob:
-    """The real roster and store, with ranks that start in an instant. It needs no Ray, and replaces no rank."""
+    """The real roster and store, with ranks that start at once. It needs no Ray, and replaces no rank."""
 
     def __init__(self, folder, ranks, *words, device="cpu", config="", abort_after=30):
         self.logs, self.notes, self.changes, self.processes = Logs(folder), [], [], []

@@ -17,7 +17,7 @@ import pytest
 from tests.elastic.jobs import TRAIN
 from tests.launch.jobs import GRADHOOKS
 
-pytestmark = [pytest.mark.slow, pytest.mark.ray]
+pytestmark = [pytest.mark.slow, pytest.mark.ray, pytest.mark.timeout(600)]
 SEEDS = range(*map(int, os.environ.get("CHAOS_SEEDS", "0:2").split(":")))
 ABORT_AFTER, FAULTS = 6, 5
 MOST_FALSE_STARTS = 2  # one more, and the driver would give up on that place
@@ -58,7 +58,9 @@ class Chaos:
         for timer in self._timers:
             timer.join()
         since, full = time.time(), self._nodes() * self.ranks
-        self._await(lambda: any(each["time"] > since and each["world"] >= full for each in self.logs("steps")))
+        self._await(
+            lambda: any(each["time"] > since and each["world"] >= full for each in self.logs("steps"))
+        )
         self.logs.release()
 
         job.finish()
@@ -183,7 +185,9 @@ class ClusterChaos(Chaos):
         return min(len(self._cluster.workers) - len(self._gone), self.most)
 
     def _said(self):
-        logs = [f"{path.name}: {path.read_text()[-300:]}" for path in self._cluster.folder.glob("worker*.log")]
+        logs = [
+            f"{path.name}: {path.read_text()[-300:]}" for path in self._cluster.folder.glob("worker*.log")
+        ]
         return "\n".join([super()._said(), *logs])
 
     def _living(self):

@@ -13,7 +13,9 @@ pytestmark = pytest.mark.ray
 
 @pytest.fixture
 def launch(start, logs):
-    return lambda flags, *words: start(*GRADHOOKS, "run", "--out=run", *flags.split(), TRAIN, logs.folder, *words)
+    return lambda flags, *words: start(
+        *GRADHOOKS, "run", "--out=run", *flags.split(), TRAIN, logs.folder, *words
+    )
 
 
 @pytest.fixture

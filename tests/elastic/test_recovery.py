@@ -5,6 +5,7 @@ import signal
 from collections import Counter
 
 import pytest
+import torch
 
 from tests.elastic.scripts.train import SIZE
 from tests.launch.jobs import until
@@ -106,13 +107,20 @@ def test_ranks_that_join_get_the_state_and_can_hand_it_on(fork, logs, device, fl
         ("optimizer.master_weights = true", ["--dtype=bfloat16"]),
         ('codec.name = "int8"', ["--dtype=float32"]),
         ('codec.name = "powersgd"', ["--dtype=float32"]),
-        ("", ["--norm"]),
+        ("", ["--norm=BatchNorm1d"]),
     ],
 )
 def test_what_is_not_exact_is_still_the_same_on_every_rank(fork, logs, device, config, flags):
     logs.hold()
     join_and_outlive_the_first_ranks(fork(2, *flags, device=device, config=config), logs)
-    logs.assert_alike(skip="running_")
+    logs.assert_alike()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("action", ["kill", "kill_in_backward"])
+def test_sync_batch_norm_keeps_the_weights_exact(fork, logs, action):
+    fork(3, f"--at=7:1:{action}", "--norm=SyncBatchNorm", device="cuda").finish()
+    logs.assert_undisturbed(norm=torch.nn.BatchNorm1d)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +136,7 @@ def test_an_error_in_the_script_ends_the_job(fork, logs, device, action, said):
     job = fork(2, f"--at=7:1:{action}", device=device).finish(fails=True)
 
     assert said in job.roster.view.reason and ("rank 1" in job.roster.view.reason or action == "exit")
-    assert action == "exit" or "train.py\", line" in (logs.folder / "1.out").read_text()
+    assert action == "exit" or 'train.py", line' in (logs.folder / "1.out").read_text()
     assert len(logs("enters")) == 2 and not logs("ends")
     assert all(process.exitcode > 0 for process in job.processes)
 

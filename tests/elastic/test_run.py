@@ -96,9 +96,14 @@ REFUSALS = {
     "not given every model": lambda net: {"model": nn.Linear(1, 1)},
     "needs gradhooks.DataParallel": lambda net: {"model": nn.parallel.DistributedDataParallel(net)},
     "communication hook": _hooked,
+    "SyncBatchNorm": lambda net: {"norm": nn.SyncBatchNorm(2, process_group=torch.distributed.group.WORLD)},
     "LBFGS": lambda net: {"optimizer": torch.optim.LBFGS(net.parameters())},
-    "optimizer.shard": lambda net: {"model": gradhooks.DataParallel(net, config={"optimizer": {"shard": True}})},
-    "sharded optimizer": lambda net: {"optimizer": ZeroRedundancyOptimizer(net.parameters(), torch.optim.Adam)},
+    "optimizer.shard": lambda net: {
+        "model": gradhooks.DataParallel(net, config={"optimizer": {"shard": True}})
+    },
+    "sharded optimizer": lambda net: {
+        "optimizer": ZeroRedundancyOptimizer(net.parameters(), torch.optim.Adam)
+    },
 }
 
 

@@ -56,7 +56,8 @@ def test_its_state_resumes_with_more_epochs_and_other_accumulation():
         sampler.advance()
     later.load_state_dict(sampler.state_dict())
     assert (later.step, later.epoch, len(later)) == (4, 1, 10)
-    assert sorted(sum(list(later)[:2], [])) == sorted(next(iter(sampler)))
+    first, second, *_ = later
+    assert sorted(first + second) == sorted(next(iter(sampler)))
 
 
 @pytest.mark.parametrize(

@@ -34,10 +34,10 @@ def make_data():
     return TensorDataset(torch.arange(SIZE), x, x.sum(dim=1, keepdim=True).sin())
 
 
-def make_model(device, dtype=torch.float64, norm=False):
+def make_model(device, dtype=torch.float64, norm=None):
     net = nn.Sequential(nn.Linear(6, 200), nn.Tanh(), nn.Linear(200, 1))
     if norm:
-        net.insert(0, nn.BatchNorm1d(6))
+        net.insert(1, norm(200))
     optimizer = torch.optim.Adam(net.to(device, dtype).parameters(), 3e-4, eps=1e-3)
     return net, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
 
@@ -49,9 +49,10 @@ def parse():
     parser.add_argument("--accumulation", type=int, default=1)
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default=torch.float64)
+    parser.add_argument("--norm", type=lambda name: getattr(nn, name))
     parser.add_argument("--at", action="append", default=[])
     parser.add_argument("--pace", type=float, default=0.03)
-    for flag in ("--gauges", "--bad-joiners", "--scaler", "--norm", "--checkpoint", "--leave-to-a-newcomer"):
+    for flag in ("--gauges", "--bad-joiners", "--scaler", "--checkpoint", "--leave-to-a-newcomer"):
         parser.add_argument(flag, action="store_true")
     return parser.parse_args()
 
@@ -90,7 +91,13 @@ def main():
     scaler = torch.amp.GradScaler(device.type, enabled=args.scaler)
     most = 10_000 if (folder / "held").exists() else args.epochs
     sampler = elastic.BatchSampler(SIZE, BATCH, most, 3, accumulation=args.accumulation, drop_last=args.norm)
-    state = {"model": model, "optimizer": optimizer, "schedule": schedule, "sampler": sampler, "scaler": scaler}
+    state = {
+        "model": model,
+        "optimizer": optimizer,
+        "schedule": schedule,
+        "sampler": sampler,
+        "scaler": scaler,
+    }
     if (folder / "checkpoint.pt").exists():
         for key, saved in torch.load(folder / "checkpoint.pt").items():
             state[key].load_state_dict(saved)
