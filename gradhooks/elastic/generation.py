@@ -23,6 +23,7 @@ from gradhooks.telemetry.recorder import GENERATION_VARIABLE
 
 _STOP = Fault(RankLostError, "the ranks are regrouping, and elastic.run will enter `train` again", [])
 _BACKSTOP = 60.0  # seconds after `abort_after`, for a wait that the watchdog cannot see
+_GLOO_TIMEOUTS = 5  # it waits so many for a peer to connect, and nothing can end that wait
 _guarded: list["Generation"] = []  # the one whose collectives are being watched
 
 
@@ -61,8 +62,9 @@ class Generation:
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # or torch would abort, or end the process
         with self._store_sockets.noting():
             store = dist.PrefixStore(f"generation/{self.view.generation}", open_store())
-        hook, timeout = sys.excepthook, timedelta(seconds=connect_seconds(world))
+        hook, timeout = sys.excepthook, timedelta(seconds=connect_seconds(world) / _GLOO_TIMEOUTS)
         try:
+            _await_all(store, world)
             with self._group_sockets.noting():
                 dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
         except RuntimeError as error:
@@ -131,6 +133,13 @@ class Generation:
         else:
             comm.confirm()
         return result
+
+
+def _await_all(store: dist.Store, world: int) -> None:
+    """An abort can end this wait. After it no rank is late, so Gloo needs only a short time-out."""
+    if store.add("arrived", 1) == world:
+        store.set("all arrived", "")
+    store.wait(["all arrived"], timedelta(seconds=connect_seconds(world)))
 
 
 def _connect(group: Any, device: torch.device) -> None:

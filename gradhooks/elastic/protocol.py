@@ -81,7 +81,7 @@ class Status(NamedTuple):
 
 def connect_seconds(world: int) -> float:
     """Gloo's time to connect a generation. A peer that dies at the wrong moment holds a rank that long."""
-    return 10 + world / 10
+    return 15 + world / 5
 
 
 def status_key(member: int) -> str:

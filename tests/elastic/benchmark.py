@@ -19,7 +19,7 @@ from tests.launch.jobs import GRADHOOKS, Command, until
 SCRIPT = Path(__file__).parent / "scripts" / "timed.py"
 KINDS = ("elastic", "plain")
 KILL_AT, WARM_UP_STEPS = 8, 30
-TURNS, TURN_SECONDS = 20, 3.0  # for each round
+TURNS, TURN_SECONDS = 12, 3.0  # for each round
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from tests.launch.jobs import until
 from tests.ranks import CONTEXT, gpu_env
 
 TRAIN = train.__file__
+SEEDS = range(*map(int, os.environ.get("CHAOS_SEEDS", "0:2").split(":")))
 
 
 def undisturbed(epochs, overflows=False, norm=None):

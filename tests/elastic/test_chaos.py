@@ -4,7 +4,6 @@ A seed fixes the job's size, the faults and the delays between them. It cannot f
 """
 
 import json
-import os
 import random
 import signal
 import threading
@@ -14,11 +13,10 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.elastic.jobs import TRAIN
+from tests.elastic.jobs import SEEDS, TRAIN
 from tests.launch.jobs import GRADHOOKS
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray, pytest.mark.timeout(600)]
-SEEDS = range(*map(int, os.environ.get("CHAOS_SEEDS", "0:2").split(":")))
 ABORT_AFTER, FAULTS = 6, 5
 MOST_FALSE_STARTS = 2  # one more, and the driver would give up on that place
 

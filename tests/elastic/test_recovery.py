@@ -1,12 +1,15 @@
 """Real ranks leave and join, and the job ends with the weights of one undisturbed process."""
 
 import os
+import random
 import signal
+import time
 from collections import Counter
 
 import pytest
 import torch
 
+from tests.elastic.jobs import SEEDS
 from tests.elastic.scripts.train import SIZE
 from tests.launch.jobs import until
 
@@ -47,6 +50,14 @@ def test_a_rank_that_stops_is_put_out(fork, logs, device, action):
     logs.assert_undisturbed()
     assert {end["pid"] for end in logs("ends")} == {process.pid for process in job.processes[1:]}
     assert "rank 0 on here was put out" in job.notes[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_dies_while_gloo_connects_takes_no_other_with_it(fork, logs, rank):
+    job = fork(3, f"--at=3:{rank}:kill_while_connecting", "--at=7:2:kill", abort_after=4).finish()
+    assert [end["pid"] for end in logs("ends")] == [job.processes[1 - rank].pid]
+    logs.assert_undisturbed()
 
 
 @pytest.mark.slow
@@ -139,6 +150,32 @@ def test_an_error_in_the_script_ends_the_job(fork, logs, device, action, said):
     assert action == "exit" or 'train.py", line' in (logs.folder / "1.out").read_text()
     assert len(logs("enters")) == 2 and not logs("ends")
     assert all(process.exitcode > 0 for process in job.processes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_storm_of_kills_and_joins(fork, logs, device, seed):
+    """These ranks start at once, so far more faults fall inside a change than on Ray's nodes."""
+    draw = random.Random(seed)
+    logs.hold()
+    job = fork(3, "--pace=0.002", f"--accumulation={draw.randint(1, 2)}", device=device)
+    job.await_step(world=3)
+    living = list(job.processes)
+    for _ in range(30):
+        time.sleep(draw.random() * 0.6)
+        holders = {each["pid"] for each in logs("enters")} & {process.pid for process in living}
+        victim = draw.choice(living)
+        if len(living) < draw.randint(2, 4):
+            living.append(job.add())
+        elif holders - {victim.pid}:
+            victim.kill()
+            living.remove(victim)
+    job.await_step(world=len(living))
+    logs.release()
+    job.finish()
+
+    logs.assert_undisturbed()
+    assert {end["pid"] for end in logs("ends")} == {process.pid for process in living}
 
 
 @pytest.mark.slow

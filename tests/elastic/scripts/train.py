@@ -158,7 +158,26 @@ def _raise(error):
     raise error
 
 
+class DyingStore(dist.Store):
+    """Kills its process once Gloo has published an address, and before it connects to any."""
+
+    def __init__(self, store):
+        super().__init__()
+        self._store = store
+
+    def set(self, key, value):
+        self._store.set(key, value)
+        self._store.num_keys()  # an answer, so the key has arrived
+        signal.raise_signal(signal.SIGKILL)
+
+
+def _die_in_the_next_connect():
+    connect = dist.init_process_group
+    dist.init_process_group = lambda *words, store, **rest: connect(*words, store=DyingStore(store), **rest)
+
+
 ACTIONS = {
+    "kill_while_connecting": ("before", _die_in_the_next_connect),
     "kill": ("before", lambda: signal.raise_signal(signal.SIGKILL)),
     "kill_in_backward": ("in backward", lambda: signal.raise_signal(signal.SIGKILL)),
     "kill_after_step": ("after", lambda: signal.raise_signal(signal.SIGKILL)),
