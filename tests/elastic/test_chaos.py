@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.elastic.jobs import SEEDS, TRAIN
-from tests.launch.jobs import GRADHOOKS
+from tests.launch.jobs import GRADHOOKS, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray, pytest.mark.timeout(600)]
 ABORT_AFTER, FAULTS = 6, 5
@@ -145,8 +145,13 @@ class ClusterChaos(Chaos):
     def __init__(self, seed, logs, cluster, start):
         super().__init__(seed, logs)
         self._cluster, self._start, self._gone = cluster, start, set()
-        count = self.random.randint(max(2, self.least), self.most)
-        cluster.wait_until_up(*(cluster.add_worker() for _ in range(count)))
+        for _ in range(self.random.randint(max(2, self.least), self.most)):
+            self.add()
+        until(lambda: self._replace_nodes_that_did_not_boot() or self._are_up())
+
+    def _are_up(self):
+        names = set(self._cluster.workers) - self._gone
+        return all("Ray runtime started" in (self._cluster.folder / f"{n}.log").read_text() for n in names)
 
     def add(self, victim=None):
         if len(self._cluster.workers) - len(self._gone) < 4:
@@ -181,6 +186,16 @@ class ClusterChaos(Chaos):
 
     def _nodes(self):
         return min(len(self._cluster.workers) - len(self._gone), self.most)
+
+    def _await(self, condition):
+        return super()._await(lambda: self._replace_nodes_that_did_not_boot() or condition())
+
+    def _replace_nodes_that_did_not_boot(self):
+        """On a busy machine, `ray start` may give up waiting for its own processes."""
+        for name in set(self._cluster.workers) - self._gone:
+            if "timed out during startup" in (self._cluster.folder / f"{name}.log").read_text():
+                self._gone.add(name)
+                self.add()
 
     def _said(self):
         logs = [
