@@ -1,5 +1,6 @@
 """`gradhooks demo`: train a small language model on two ranks through Ray."""
 
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -30,13 +31,16 @@ def demo(
     from gradhooks import launch
 
     on_cluster = address not in (None, "local")
+    has_to_be_ray = on_cluster or kill_rank
+    launcher = "ray" if has_to_be_ray or find_spec("ray") else "torchrun"  # the newest Python may have no Ray
     result = launch.run(
         "gradhooks.demo.elastic" if kill_rank else "gradhooks.demo.train",
         ["--steps", str(steps)],
         module=True,
-        address=address or "local",
+        launcher=launcher,
+        address=(address or "local") if launcher == "ray" else None,
         nnodes="1:2" if kill_rank else None,
-        nproc_per_node=[1, 1] if on_cluster or kill_rank else 2,
+        nproc_per_node=[1, 1] if has_to_be_ray else 2,
         config=config,
         settings=settings or (),
         out=out,

@@ -123,3 +123,10 @@ def test_the_demo_learns_and_addresses_nothing_but_loopback(start, work):
     assert (report["ranks"], report["steps"]) == (2, 20)
     assert "report.html" in job.stdout
     assert (work / "demo" / "report.html").exists()
+
+
+@pytest.mark.slow
+def test_with_no_ray_the_demo_takes_torchrun(start):
+    program = "import sys; sys.modules['ray'] = None; from gradhooks.cli import main; main()"
+    job = start(sys.executable, "-c", program, "demo", "--steps=3").finish()
+    assert "through torchrun" in job.stderr and "step 3/3" in job.stdout
