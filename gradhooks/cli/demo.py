@@ -38,7 +38,7 @@ def demo(
         ["--steps", str(steps)],
         module=True,
         launcher=launcher,
-        address=(address or "local") if launcher == "ray" else None,
+        address=address or "local",
         nnodes="1:2" if kill_rank else None,
         nproc_per_node=[1, 1] if has_to_be_ray else 2,
         config=config,
