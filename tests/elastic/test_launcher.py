@@ -31,6 +31,7 @@ def await_step(job, logs, world):
     logs.await_step(world, lambda: job.process.poll() is None)
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_replaced_and_the_report_tells_of_it(launch, logs, start):
     logs.hold()
     job = launch("--nnodes=1:2", "--at=7:0:kill")

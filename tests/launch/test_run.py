@@ -114,6 +114,7 @@ def test_a_checkpoint_of_20_s_outlasts_sigterm(launcher, start):
     assert "[rank 0] saved" in job.finish(143).stdout and "killed" not in job.stderr
 
 
+@pytest.mark.slow
 def test_ranks_that_outlast_the_shutdown_timeout_are_killed_and_named(start):
     flags = ["--launcher=torchrun", "--nproc-per-node=2", "--shutdown-timeout=2"]
     job = start(*GRADHOOKS, "run", *flags, SCRIPTS / "misbehave.py", "save", 0).wait_for("ready", 2)
@@ -128,7 +129,7 @@ def as_in_a_terminal():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", [LAUNCHERS[0], pytest.param("torchrun", marks=pytest.mark.slow)])
 def test_killing_the_command_leaves_nothing(launcher, start):
     job = start(*GRADHOOKS, "run", "--launcher", launcher, SCRIPTS / "misbehave.py", "hang").wait_for("ready")
     child = next(process for process in job.processes() if process.name() == "sleep")
@@ -139,6 +140,7 @@ def test_killing_the_command_leaves_nothing(launcher, start):
     assert not os.path.exists(scratch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_flood_that_nobody_reads_blocks_no_rank_and_fills_no_memory(launcher, start, work):
     flood = [SCRIPTS / "misbehave.py", "flood"]  # 300 MB
