@@ -75,7 +75,9 @@ class _Job:
                 progress.steps if self._has_state else NO_STATE, progress.settled
             )
             if isinstance(generation, View):
-                raise self._error or RankLostError(generation.reason)
+                if self._error is not None:
+                    raise self._error
+                raise RankLostError(generation.reason)
             self._error = error = None
             try:
                 self._enter(generation, member)
