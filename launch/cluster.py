@@ -40,6 +40,8 @@ def connect(launch: Launch) -> None:
         reason = last_line(error.__cause__ or error)
         if "No node info found" in reason:
             reason = "this machine is not one of its nodes. Run the command on one, or use `ray job submit`"
+        elif reason == "ConnectionError":  # all that Ray 2.52 says of a missing or wrong token
+            reason = "it refused. If it wants its token, set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN"
         raise LaunchError(f"cannot join the Ray cluster at {address}: {reason}") from error
 
 
