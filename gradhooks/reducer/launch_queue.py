@@ -14,6 +14,7 @@ import torch
 
 from gradhooks.buckets.layout import Batch, Bucket
 from gradhooks.buckets.packing import Packer
+from gradhooks.comm.waits import Waits
 from gradhooks.reducer.module_reducer import ModuleReducer
 from gradhooks.reducer.timeline import Transfer
 from gradhooks.tracing import trace
@@ -25,13 +26,14 @@ class _Source(NamedTuple):
 
 
 class LaunchQueue:
-    def __init__(self, reducers: Sequence[ModuleReducer], lock: threading.RLock) -> None:
+    def __init__(self, reducers: Sequence[ModuleReducer], lock: threading.RLock, waits: Waits) -> None:
         self.sent: dict[Bucket, Transfer] = {}
         self.sent_as_zeros: dict[Bucket, torch.Tensor] = {}  # the memory that gets the peers' sum
         self._waiting = deque((reducer, bucket) for reducer in reducers for bucket in reducer.queue)
         self._sources: dict[ModuleReducer, _Source] = {}
         self._ready: dict[Bucket, tuple[object, str]] = {}
         self._lock = lock  # autograd has a thread for each device
+        self._waits = waits
 
     def admit(self, reducer: ModuleReducer, packer: Packer, timed: bool) -> None:
         """This module's gradients are to be sent."""
@@ -39,6 +41,8 @@ class LaunchQueue:
 
     def batch_arrived(self, reducer: ModuleReducer, batch: Batch, last: int) -> None:
         """From a hook: copy the batch in, and launch the full buckets at the head of the queue."""
+        if self._waits.is_recoverable:  # an elastic job makes a broken step again, so the rest is wasted
+            self._waits.raise_fault()
         with self._lock:
             packer, timed = self._sources[reducer]
             packer.pack(batch)

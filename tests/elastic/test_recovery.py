@@ -32,6 +32,16 @@ def test_the_survivors_of_a_kill_go_on_in_their_processes(fork, logs, device, ra
     assert [[each["rank"] for each in change["left"]] for change in job.changes] == [[rank]]
 
 
+def test_a_survivor_does_not_compute_the_rest_of_a_broken_backward(fork, logs, device):
+    orders = "--at=7:0:await_a_loss_in_backward", "--at=7:1:kill_when_awaited"
+    job = fork(2, *orders, device=device, config='strategy.name = "per_parameter"').finish()
+
+    logs.assert_undisturbed()
+    assert [each["step"] for each in logs("reaches the first layer", pid=job.processes[0].pid)] == [
+        *range(27)
+    ]
+
+
 def test_no_sample_is_skipped_or_seen_twice_with_prefetching_and_accumulation(fork, logs):
     fork(3, "--at=4:1:kill", "--at=12:0:kill_in_backward", "--workers=2", "--accumulation=2").finish()
 

@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gradhooks
 from gradhooks import elastic
+from gradhooks.reducer.group import GroupReducer
 
 SIZE, BATCH = 98, 12  # so an epoch's last batch has two samples
 OVERFLOWS = 5  # with --scaler, this sample's gradient is infinite
@@ -88,6 +89,7 @@ def main():
     net, optimizer, schedule = make_model(device, args.dtype, args.norm)
     model, data = gradhooks.DataParallel(net), make_data()
     net[-1].weight.register_hook(lambda _: act("in backward"))
+    net[0].weight.register_hook(lambda _: note("reaches the first layer", step=sampler.step))
     scaler = torch.amp.GradScaler(device.type, enabled=args.scaler)
     most = 10_000 if (folder / "held").exists() else args.epochs
     sampler = elastic.BatchSampler(SIZE, BATCH, most, 3, accumulation=args.accumulation, drop_last=args.norm)
@@ -176,10 +178,24 @@ def _die_in_the_next_connect():
     dist.init_process_group = lambda *words, store, **rest: connect(*words, store=DyingStore(store), **rest)
 
 
+def _die_once_awaited():
+    while not any(parse().folder.glob("*await_a_loss*")):
+        time.sleep(0.01)
+    signal.raise_signal(signal.SIGKILL)
+
+
+def _await_a_loss():
+    waits = GroupReducer.find(dist.group.WORLD).comm.waits
+    while waits.fault is None:
+        time.sleep(0.01)
+
+
 ACTIONS = {
+    "await_a_loss_in_backward": ("in backward", _await_a_loss),
     "kill_while_connecting": ("before", _die_in_the_next_connect),
     "kill": ("before", lambda: signal.raise_signal(signal.SIGKILL)),
     "kill_in_backward": ("in backward", lambda: signal.raise_signal(signal.SIGKILL)),
+    "kill_when_awaited": ("in backward", _die_once_awaited),
     "kill_after_step": ("after", lambda: signal.raise_signal(signal.SIGKILL)),
     "freeze": ("before", lambda: signal.raise_signal(signal.SIGSTOP)),
     "freeze_after_step": ("after", lambda: signal.raise_signal(signal.SIGSTOP)),
