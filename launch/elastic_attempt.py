@@ -49,9 +49,10 @@ class ElasticAttempt(Attempt):
         """A change takes several rounds through the store, so then it is read more often."""
         until = time.monotonic() + (0 if is_busy else POLL_SECONDS)
         self._coordinator.update()
-        while time.monotonic() < until:
-            time.sleep(POLL_SECONDS / (1 if self._roster.view.order is Order.TRAIN else 10))
+        while self._roster.view.order is not Order.TRAIN and time.monotonic() < until:
+            time.sleep(POLL_SECONDS / 10)
             self._coordinator.update()
+        time.sleep(max(0, until - time.monotonic()))
 
     def _start(self, run_id: str) -> None:
         nodes = sorted(self._pool.nodes)

@@ -92,8 +92,12 @@ class _Job:
             except Exception as caught:
                 error = caught
             self._leave(generation, member, error)
+            # The locals of `train` may hold memory in cycles. A GPU needs it now, for a larger share of the
+            # batch. On CPU it can wait until a rank joins, since a collection takes a quarter of a second.
+            collects = bool(self._gpus) or error is None
             del generation, error
-            gc.collect()  # the old group and the broken step hold memory that the next needs
+            if collects:
+                gc.collect()
             torch.cuda.empty_cache()  # torch keeps a cache for each stream, and the next group has new ones
 
     def _enter(self, generation: Generation, member: Member) -> None:
