@@ -1,8 +1,10 @@
 """Real ranks for tests, forked from a server that has imported torch once."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import time
@@ -45,6 +47,7 @@ def _serve(pipe, rank, world, folder, env, once):
     log = os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    faulthandler.register(signal.SIGUSR2, log)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
     os.environ.update({key: value.format(rank=rank) for key, value in env.items()})
     os.environ["RES_OPTIONS"] = "attempts:0"  # or the store asks DNS for the name of each loopback peer
@@ -105,6 +108,9 @@ class Ranks:
         while waiting:
             ready = wait(list(waiting), deadline - time.monotonic())
             if not ready:
+                for rank in waiting.values():  # each prints the stacks of its threads
+                    os.kill(self.processes[rank].pid, signal.SIGUSR2)
+                time.sleep(0.5)
                 seen = "\n".join(r.traceback + self._output(rank) for rank, r in enumerate(results))
                 raise TimeoutError(f"ranks {sorted(waiting.values())} hung\n{seen}")
             for pipe in ready:

@@ -5,14 +5,13 @@ While a stall lasts there is a survey, and each rank writes its state whenever t
 """
 
 import json
-import sys
 from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from gradhooks.telemetry.places import frames, is_library, users_line
+from gradhooks.telemetry.places import frames, is_library, stack_of, users_line
 
 NO_SURVEY = b"null"
 
@@ -31,13 +30,14 @@ class State(NamedTuple):
 
 def locate(thread: int, group: dist.ProcessGroup | None) -> tuple[str | None, str]:
     """The collective on `group` that a thread is inside, and the line of the user's code that it is on."""
-    innermost, collective = sys._current_frames().get(thread), None
-    for frame in takewhile(is_library, frames(innermost)):
-        code = frame.f_code
-        if code.co_filename.endswith("distributed_c10d.py") and "group" in code.co_varnames:
-            on_ours = (frame.f_locals.get("group") or dist.group.WORLD) is group
-            collective = code.co_name if on_ours else None
-    return collective, users_line(innermost)
+    collective = None
+    with stack_of(thread) as innermost:
+        for frame in takewhile(is_library, frames(innermost)):
+            code = frame.f_code
+            if code.co_filename.endswith("distributed_c10d.py") and "group" in code.co_varnames:
+                on_ours = (frame.f_locals.get("group") or dist.group.WORLD) is group
+                collective = code.co_name if on_ours else None
+        return collective, users_line(innermost)
 
 
 class Heartbeat:

@@ -1,6 +1,5 @@
 """Divide one wrapper's step among the things that the loop does, with a time stamp at each change."""
 
-import sys
 import threading
 from collections import Counter
 from contextlib import suppress
@@ -8,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gradhooks.comm.stream import Clock, Stamp
-from gradhooks.telemetry.places import Place, place_of
+from gradhooks.telemetry.places import Place, place_of, stack_of
 
 Phase = Literal["before_forward", "optimizer", "forward", "forward_wait", "backward", "exposed"]
 """`before_forward` is the time between any backward and the next forward, outside the optimizer."""
@@ -93,7 +92,8 @@ class Stopwatch:
         phase, waiting, began = laps.begun[-1]
         with suppress(RuntimeError):  # the watchdog reports a device that has failed
             if not waiting and phase not in ("forward_wait", "exposed") and self._clock.passed([began]):
-                place = place_of(sys._current_frames().get(self.thread))
+                with stack_of(self.thread) as innermost:
+                    place = place_of(innermost)
                 # Replaced and never changed, since the loop's thread may be reading them.
                 laps.places = laps.places | {phase: laps.places.get(phase, Counter()) + Counter([place])}
 

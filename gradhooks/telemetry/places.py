@@ -1,8 +1,12 @@
 """What a thread is busy with, read from its stack."""
 
+import gc
 import os
+import sys
 import sysconfig
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -26,11 +30,34 @@ _KINDS = {
     "/torch/amp/": "model",
     "/torch/optim/": "model",
 }
+_looking = threading.Lock()
+# Or a data loader's worker might start in mid-look, and never collect garbage.
+os.register_at_fork(
+    before=_looking.acquire, after_in_parent=_looking.release, after_in_child=_looking.release
+)
 
 
 class Place(NamedTuple):
     kind: str  # data_loader, compiling, checkpoint, model, or line if it is none of those
     line: str  # of the user's code
+
+
+@contextmanager
+def stack_of(thread: int) -> Iterator[FrameType | None]:
+    """Another thread's innermost frame, which may be read inside the block only.
+
+    Python 3.11 can collect garbage while it makes a frame's object, and a collection lets other threads run.
+    One of them may then wait for ever for the interpreter's list of threads (CPython issue 106883), or leave
+    the frame that is half made. So the collector is off meanwhile.
+    """
+    with _looking:
+        if pauses := sys.version_info < (3, 12) and gc.isenabled():
+            gc.disable()
+        try:
+            yield sys._current_frames().get(thread)
+        finally:
+            if pauses:
+                gc.enable()
 
 
 def frames(frame: FrameType | None) -> Iterator[FrameType]:
