@@ -85,6 +85,7 @@ def alive(process):
         return False
 
 
+@pytest.mark.slow
 def test_sigkill_leaves_no_rank_and_no_namespace(namespaces):
     with psutil.Popen(
         [*BENCH, "-w", "tensors", "-c", "ddp", "--steps", "100000", "--link", "2gbit"]

@@ -49,6 +49,7 @@ def tune(folder, steps):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_ranks_switch_together_and_the_best_config_is_written(tmp_path):
     done = tune(tmp_path, "100000")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -59,6 +60,7 @@ def test_ranks_switch_together_and_the_best_config_is_written(tmp_path):
     assert written == {"strategy": {"name": "layer"}, "watchdog": {"warn_after": "90 s"}}
 
 
+@pytest.mark.slow
 def test_a_script_that_ends_too_soon_writes_nothing(tmp_path):
     done = tune(tmp_path, "2")
     assert done.returncode == 2 and "of the 24 steps needed" in done.stderr, done.stderr

@@ -166,6 +166,7 @@ def _stall(rank, world):
     return str(error.value), collected
 
 
+@pytest.mark.slow
 def test_one_of_ten_ranks_stalls_and_one_other_collects_the_states():
     with Ranks(10, once=True) as ranks:
         outcomes = ranks.outcomes(_stall, ignore=[6])
@@ -189,6 +190,7 @@ def _collector_freezes(rank, world):
     train(model, rank, "cpu", 2)
 
 
+@pytest.mark.slow
 def test_another_rank_takes_over_from_a_collector_that_freezes():
     with Ranks(3, once=True) as ranks:
         outcomes = ranks.outcomes(_collector_freezes, ignore=[1])

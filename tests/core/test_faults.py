@@ -301,6 +301,7 @@ def test_a_rank_that_crashes_is_quoted(tmp_path):
 
 
 @pytest.mark.parametrize(("victim", "number"), [(1, signal.SIGSTOP), (0, signal.SIGSTOP), (1, None)])
+@pytest.mark.slow
 def test_a_frozen_or_stuck_rank_is_named_and_the_job_ends(doomed, tmp_path, victim, number):
     config = {
         "watchdog": {"warn_after": "1 s", "abort_after": "5 s"},

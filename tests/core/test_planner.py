@@ -4,6 +4,7 @@ import gc
 import sys
 
 import psutil
+import pytest
 import torch
 from torch import nn
 
@@ -125,6 +126,7 @@ def _long_run(rank, world):
     return [after - before for before, after in zip(*sizes, strict=True)]
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_2000_steps(run):
     for blocks, nbytes in run(2, _long_run):
         assert blocks < 750 and nbytes < 1 << 20  # less than one object for every two steps

@@ -16,5 +16,6 @@ def test_programs_that_once_went_wrong(run):
 
 
 @pytest.mark.parametrize("world", [3, 4])
+@pytest.mark.slow
 def test_random_programs_on_more_ranks(run, world):
     run(world, jobs, "cpu", range(100 * world, 100 * world + 4))

@@ -131,6 +131,7 @@ def test_ranks_that_join_get_the_state_and_can_hand_it_on(fork, logs, device, fl
         ("", ["--norm=BatchNorm1d"]),
     ],
 )
+@pytest.mark.slow
 def test_what_is_not_exact_is_still_the_same_on_every_rank(fork, logs, device, config, flags):
     logs.hold()
     join_and_outlive_the_first_ranks(fork(2, *flags, device=device, config=config), logs)

@@ -87,6 +87,7 @@ def hugging_face(rank, world, folder):
 
 
 @needs("accelerate", "transformers")
+@pytest.mark.slow
 def test_accelerate_and_trainer(tmp_path):
     on_fresh_ranks(hugging_face, str(tmp_path))
 
@@ -117,5 +118,6 @@ def with_lightning(rank, world):
 
 
 @needs("lightning")
+@pytest.mark.slow
 def test_lightning_with_automatic_and_manual_optimisation():
     on_fresh_ranks(with_lightning)

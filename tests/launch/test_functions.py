@@ -19,6 +19,7 @@ def notebook(work, monkeypatch):
 
 
 @pytest.mark.parametrize("launcher", [LAUNCHERS[0], pytest.param("torchrun", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_each_ranks_result_comes_back_with_the_weights_of_one_process(launcher):
     def cell(label):
         import gradhooks

@@ -47,6 +47,7 @@ def test_ranks_find_what_torchrun_gives_them(start, work):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.slow
 def test_nodes_of_one_machine_split_its_gpus(launcher, work, monkeypatch, capsys):
     """Through Python. Ray takes a node's word for its GPUs, so a listing of them is enough."""
     (work / "nvidia-smi").write_text("#!/bin/sh\nfor n in 0 1 2 3; do echo GPU $n: Test; done")
@@ -79,6 +80,7 @@ def test_nodes_of_one_machine_split_its_gpus(launcher, work, monkeypatch, capsys
 @pytest.mark.parametrize(
     ("launcher", "delay"), [pytest.param("ray", 0.5, marks=pytest.mark.ray), ("torchrun", 0)]
 )
+@pytest.mark.slow
 def test_the_last_lines_are_the_first_failure(launcher, delay, start):
     job = start(*GRADHOOKS, "run", "--launcher", launcher, "--nproc-per-node=2", SCRIPTS / "crash.py", delay)
     ending = job.finish(7).stderr.rpartition("gradhooks: ")[2]
@@ -89,6 +91,7 @@ def test_the_last_lines_are_the_first_failure(launcher, delay, start):
     assert job.processes() == []
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_named_under_torchrun(start):
     job = start(
         *GRADHOOKS, "run", "--launcher=torchrun", "--nproc-per-node=2", SCRIPTS / "misbehave.py", "freeze"
@@ -97,6 +100,7 @@ def test_a_frozen_rank_is_named_under_torchrun(start):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.slow
 def test_ctrl_c_reaches_the_ranks_and_exits_with_130(launcher, start, work):
     flags = ["--launcher", launcher, "--nproc-per-node=2", "--max-restarts=3"]
     job = start(*GRADHOOKS, "run", *flags, SCRIPTS / "misbehave.py", "hang", preexec_fn=as_in_a_terminal)
@@ -130,6 +134,7 @@ def as_in_a_terminal():
 
 
 @pytest.mark.parametrize("launcher", [LAUNCHERS[0], pytest.param("torchrun", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_killing_the_command_leaves_nothing(launcher, start):
     job = start(*GRADHOOKS, "run", "--launcher", launcher, SCRIPTS / "misbehave.py", "hang").wait_for("ready")
     child = next(process for process in job.processes() if process.name() == "sleep")

@@ -30,6 +30,7 @@ def assert_undisturbed(folder):
 
 @pytest.mark.parametrize("world", [2, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.slow
 def test_every_strategy_gives_the_weights_of_ddp(launcher, world, start, work):
     if launcher == "ray":
         start(*GRADHOOKS, "run", f"--nproc-per-node={world - 1},1", SCRIPTS / "parity.py").finish()

@@ -107,6 +107,7 @@ def click_step(page, chart, step):
     page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
 
 
+@pytest.mark.slow
 def test_clicking_a_step_shows_the_rank_and_phase_of_its_pause(tmp_path, visit):
     pauses = {(17, 21): [0, 9000, 0], (41, 5): [2000, 0, 0]}
     Job(ranks=24, steps=45, parameters=SMALL, gbit=25).write(tmp_path)
@@ -142,6 +143,7 @@ def test_clicking_a_step_shows_the_rank_and_phase_of_its_pause(tmp_path, visit):
     assert page.evaluate(CLIPPED) == []
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_late_now_and_then_opens_on_a_step_where_it_is(tmp_path, visit):
     page = visit(Job(40, 100, SMALL, gbit=25, delay=late(33, 2, ms=900, every=10)).write(tmp_path))
     assert "rank 33 (late) " in page.locator("#timeline .ytick").all_text_contents()

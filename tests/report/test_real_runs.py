@@ -32,10 +32,12 @@ def check(results, folder, trouble):
 
 # A loaded machine makes pauses of its own, so whether a job with no trouble is healthy is for the benchmark.
 @pytest.mark.parametrize("trouble", [name for name in TROUBLES if name not in ("none", "slow link")])
+@pytest.mark.slow
 def test_a_planted_trouble_gets_its_cause_rank_and_phase(run, tmp_path, trouble):
     check(run(2, train, "cpu", tmp_path, trouble, unit=0.02, steps=28), tmp_path, trouble)
 
 
+@pytest.mark.slow
 def test_a_slow_link_is_communication(namespaces, tmp_path):
     check(train_over_a_slow_link(2, tmp_path, unit=0.02, steps=28), tmp_path, "slow link")
 

@@ -16,6 +16,7 @@ from gradhooks.selftest.trial import Trial
 from tests.ranks import Ranks
 
 
+@pytest.mark.slow
 def test_the_command_passes_with_neither_ray_nor_pytest(tmp_path, device):
     for package in ("ray", "pytest"):
         (tmp_path / f"{package}.py").write_text("raise ImportError")

@@ -143,6 +143,7 @@ def test_a_long_run_is_sampled_and_loses_no_step_from_its_sums(tmp_path):
     assert [s["step"] for s in steps if s["end"] > 100] == [3001]  # a slow step is kept
 
 
+@pytest.mark.slow
 def test_a_million_steps_stay_under_100_mb_whatever_is_emitted(tmp_path):
     file = rank_file.RankFile(tmp_path / "rank-0.jsonl", {"kind": "start", "run_id": "run"})
     padding = "x" * 100_000
