@@ -4,6 +4,7 @@ import json
 import math
 import signal
 import time
+from contextlib import closing
 from dataclasses import replace
 
 import ray
@@ -42,17 +43,12 @@ class ElasticAttempt(Attempt):
         self._late_loss: LostNode | None = None  # after training, where the script may not need that rank
 
     def run(self, run_id: str) -> None:
-        super().run(run_id)
+        with closing(self._coordinator):
+            super().run(run_id)
         self._note_failure()
 
     def _rest(self, is_busy: bool) -> None:
-        """A change takes several rounds through the store, so then it is read more often."""
-        until = time.monotonic() + (0 if is_busy else POLL_SECONDS)
-        self._coordinator.update()
-        while self._roster.view.order is not Order.TRAIN and time.monotonic() < until:
-            time.sleep(POLL_SECONDS / 10)
-            self._coordinator.update()
-        time.sleep(max(0, until - time.monotonic()))
+        self._coordinator.serve(0 if is_busy else POLL_SECONDS)
 
     def _start(self, run_id: str) -> None:
         nodes = sorted(self._pool.nodes)

@@ -1,6 +1,7 @@
 """The job's store, in the driver, and the traffic between it and the roster."""
 
 import socket
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Hashable
@@ -8,6 +9,7 @@ from collections.abc import Hashable
 import torch.distributed as dist
 
 from gradhooks.elastic import protocol
+from gradhooks.elastic.bell import Bell, ring
 from gradhooks.elastic.protocol import Status, Verdict, View
 from gradhooks.elastic.roster import Roster, Seat
 from gradhooks.telemetry.recorder import JOINING_VARIABLE
@@ -27,6 +29,8 @@ class Coordinator:
         self._address = f"{host}:{port}"
         self._told: dict[int, Verdict] = {}
         self._view: View | None = None
+        self._rung = threading.Event()
+        self._bell = Bell(self._store, protocol.DRIVERS_BELL_KEY, self._rung)
         self._publish()
 
     def admit(self, host: str) -> tuple[Seat, dict[str, str]]:
@@ -39,20 +43,37 @@ class Coordinator:
             variables |= {JOINING_VARIABLE: "1", "RANK": "0", "WORLD_SIZE": "1", "MASTER_PORT": "0"}
         return seat, variables
 
-    def update(self) -> None:
-        numbers = [seat.number for seat in self.roster.present]
+    def serve(self, seconds: float) -> None:
+        """Act on what the roster has been told, and for so long on each word from a member."""
+        until = time.monotonic() + seconds
+        self._update()
+        while (left := until - time.monotonic()) > 0 and self._rung.wait(left):
+            self._update()
+
+    def close(self) -> None:
+        self._bell.close()
+
+    def _update(self) -> None:
+        numbers = []
+        if self._rung.is_set():
+            self._rung.clear()
+            numbers = [seat.number for seat in self.roster.present]
         answers = self._store.multi_get(list(map(protocol.status_key, numbers))) if numbers else []
         self.roster.update(dict(zip(numbers, map(protocol.read_status, answers), strict=True)), time.time())
         self._publish()
 
     def _publish(self) -> None:
-        for number, seat in self.roster.seats.items():
-            if self._told.get(number) is not seat.verdict:
-                self._store.set(protocol.verdict_key(number), seat.verdict)
-                self._told[number] = seat.verdict
+        seats = self.roster.seats
+        readers = {number for number, seat in seats.items() if self._told.get(number) is not seat.verdict}
+        for number in readers:
+            self._told[number] = seats[number].verdict
+            self._store.set(protocol.verdict_key(number), seats[number].verdict)
         if self._view != self.roster.view:
             self._view = self.roster.view
             self._store.set(protocol.VIEW_KEY, protocol.encode(self._view))
+            readers.update(seat.number for seat in self.roster.present)
+        for number in readers:
+            ring(self._store, protocol.bell_key(number))
 
 
 class Replacements:

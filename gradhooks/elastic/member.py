@@ -11,12 +11,14 @@ import torch.distributed as dist
 
 from gradhooks.comm.waits import Fault
 from gradhooks.elastic import protocol
+from gradhooks.elastic.bell import Bell, ring
 from gradhooks.elastic.generation import Generation
 from gradhooks.elastic.progress import Progress
 from gradhooks.elastic.protocol import Cause, Order, Stage, Status, Verdict, View
 from gradhooks.errors import RankLostError, StallError
 
-_CALM_SECONDS, _BUSY_SECONDS = 0.1, 0.01  # between two looks at the store
+# Between two looks with no bell. They find a frozen driver, a fault of the watchdog's, and a first step.
+_CALM_SECONDS, _BUSY_SECONDS = 1.0, 0.1
 _STORE_TIMEOUT = timedelta(seconds=60)
 
 
@@ -31,6 +33,7 @@ class Member:
         self._status = self._published = Status()
         self._generation: Generation | None = None
         self._changed, self._wake = threading.Condition(), threading.Event()
+        self._bell = Bell(self._store, protocol.bell_key(self.number), self._wake)
         self._is_closed = False
         self._thread = threading.Thread(target=self._watch, name="gradhooks-elastic", daemon=True)
         self._thread.start()
@@ -100,21 +103,27 @@ class Member:
     def _watch(self) -> None:
         try:
             while not self._is_closed:
-                view, verdict = self._store.multi_get([protocol.VIEW_KEY, protocol.verdict_key(self.number)])
-                with self._changed:
-                    self._view, self._verdict = protocol.read_view(view), Verdict(verdict.decode())
-                    self._obey(self._view)
-                    status = self._status
-                    self._changed.notify_all()
-                if status != self._published:
-                    self._store.set(protocol.status_key(self.number), protocol.encode(status))
-                    self._published = status
-                is_calm = self._view.order is Order.TRAIN and status.stage is Stage.TRAINING
+                status = self._look()
+                is_calm = status.stage is Stage.TRAINING and status.has_stepped
                 self._wake.wait(_CALM_SECONDS if is_calm else _BUSY_SECONDS)
                 self._wake.clear()
+            self._bell.close()
         except dist.DistError as error:
             if not self._is_closed:
                 _exit(f"this rank has lost the job's driver: {error}")
+
+    def _look(self) -> Status:
+        view, verdict = self._store.multi_get([protocol.VIEW_KEY, protocol.verdict_key(self.number)])
+        with self._changed:
+            self._view, self._verdict = protocol.read_view(view), Verdict(verdict.decode())
+            self._obey(self._view)
+            status = self._status
+            self._changed.notify_all()
+        if status != self._published:
+            self._store.set(protocol.status_key(self.number), protocol.encode(status))
+            ring(self._store, protocol.DRIVERS_BELL_KEY)
+            self._published = status
+        return status
 
     def _obey(self, view: View) -> None:
         generation, status = self._generation, self._status

@@ -155,6 +155,7 @@ class ForkedJob:
         for process in self.processes:
             process.kill()
             process.join()
+        self._coordinator.close()
 
     def _drive(self):
         roster = self.roster
@@ -166,5 +167,5 @@ class ForkedJob:
                         roster.put_out(seat, f"was killed by signal {-code}", time.time())
                     elif code is not None:
                         roster.fail(f"member {seat.number} exited with {code}")
-                self._coordinator.update()
+                self._coordinator.serve(0)
             time.sleep(0.01)
