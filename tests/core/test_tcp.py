@@ -14,7 +14,7 @@ import torch
 
 from gradhooks.comm.addresses import own_address
 from gradhooks.comm.cpu.arena import Arena
-from gradhooks.comm.cpu.tcp import bootstrap
+from gradhooks.comm.cpu.tcp import bootstrap, congestion
 from gradhooks.comm.cpu.tcp.transport import Tcp
 from gradhooks.comm.handshake import Handshake
 from gradhooks.comm.sockets import Mesh
@@ -184,6 +184,25 @@ def test_callers_without_the_token_are_turned_away_and_the_port_closes():
             except ConnectionResetError:
                 continue
     socket.create_server(("127.0.0.1", ports[0])).close()  # it would be refused if ours still listened
+
+
+@pytest.mark.parametrize(
+    ("before", "near", "after"),
+    [(b"bbr", True, {b"cubic", b"reno"}), (b"bbr", False, {b"bbr"}), (b"reno", True, {b"reno"})],
+)
+def test_only_bbr_is_replaced_and_only_to_a_near_peer(before, near, after, monkeypatch):
+    monkeypatch.setattr(congestion, "_NEAR_MICROSECONDS", 1_000_000 if near else 0)
+    transports, option = connect(2), (socket.IPPROTO_TCP, socket.TCP_CONGESTION)
+    connection = transports[1]._peers[0].socket
+    try:
+        connection.setsockopt(*option, before)
+    except OSError:
+        pytest.skip(f"this kernel does not offer {before.decode()}")
+    congestion.stop_pacing(connection)
+    assert connection.getsockopt(*option, 16).rstrip(b"\0") in after
+    sums = [values(rank, 40_001) for rank in range(2)]
+    on_each(transports, lambda transport: transport.all_reduce(sums[transport.rank]))
+    assert all(torch.equal(each, values(0, 40_001) + values(1, 40_001)) for each in sums)
 
 
 def test_an_interface_gives_its_address():

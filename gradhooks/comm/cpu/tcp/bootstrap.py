@@ -3,10 +3,12 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from gradhooks.comm.addresses import LOOPBACK, choose_interface, own_address
 from gradhooks.comm.cpu.arena import Arena
+from gradhooks.comm.cpu.tcp.congestion import stop_pacing
 from gradhooks.comm.cpu.tcp.transport import Tcp
 from gradhooks.comm.handshake import Handshake, PeerAddress
 from gradhooks.comm.sockets import Mesh
@@ -38,7 +40,11 @@ class TcpBootstrap:
                 self._step(lambda: _answer(handshake))
             if self._given_up or len(members) == 1:
                 return None
-            return Tcp(place, Mesh(handshake.take_connections(), self._comm.waits.stopped), arena)
+            connections = handshake.take_connections()
+            for connection in connections.values():
+                with suppress(OSError):  # a sandbox's kernel may not know these options
+                    stop_pacing(connection)
+            return Tcp(place, Mesh(connections, self._comm.waits.stopped), arena)
 
     def _listen(self, handshake: Handshake) -> PeerAddress | None:
         """None where Gloo was told to encrypt, or to spread its traffic over several interfaces."""
