@@ -1,20 +1,22 @@
 """`gradhooks run --nnodes MIN:MAX`, on real Ray clusters."""
 
 import json
+import os
+import signal
 from pathlib import Path
 
 import pytest
 
 from tests.elastic.jobs import TRAIN
-from tests.launch.jobs import GRADHOOKS, until
+from tests.launch.jobs import GRADHOOKS, as_in_a_terminal, until
 
 pytestmark = pytest.mark.ray
 
 
 @pytest.fixture
 def launch(start, logs):
-    return lambda flags, *words: start(
-        *GRADHOOKS, "run", "--out=run", *flags.split(), TRAIN, logs.folder, *words
+    return lambda flags, *words, **options: start(
+        *GRADHOOKS, "run", "--out=run", *flags.split(), TRAIN, logs.folder, *words, **options
     )
 
 
@@ -94,9 +96,9 @@ def test_a_script_with_no_elastic_loop_runs_and_fails_as_ever(start):
 @pytest.mark.slow
 def test_ctrl_c_ends_every_process(launch, logs):
     logs.hold()
-    job = launch("--nnodes=1:2", "--at=7:0:kill")
+    job = launch("--nnodes=1:2", "--at=7:0:kill", preexec_fn=as_in_a_terminal)
     until(lambda: len(logs("starts")) == 3)
-    job.process.send_signal(2)
+    os.killpg(job.process.pid, signal.SIGINT)
     job.finish(130)
     until(lambda: not job.processes(), 10)
 

@@ -1,6 +1,7 @@
 """Runs the real command line, and finds the processes that a command has left."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -21,6 +22,12 @@ def clean_environment():
     dropped = ("RAY_", "GRADHOOKS_", "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME", "CUDA_VISIBLE_DEVICES")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     return kept | {"RES_OPTIONS": "attempts:0", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def as_in_a_terminal():
+    """A `preexec_fn` for a command that gets Ctrl-C. A background job inherits an ignored SIGINT."""
+    os.setsid()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def until(condition, timeout=120):

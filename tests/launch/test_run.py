@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from gradhooks import launch
-from tests.launch.jobs import GRADHOOKS, LAUNCHERS, SCRIPTS, until
+from tests.launch.jobs import GRADHOOKS, LAUNCHERS, SCRIPTS, as_in_a_terminal, until
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
@@ -126,11 +126,6 @@ def test_ranks_that_outlast_the_shutdown_timeout_are_killed_and_named(start):
     assert "killed rank 1: still running 2 s after the signal" in job.finish(143).stderr
     assert job.stdout.count("saved") == 1
     assert "through torchrun, on CPU (no GPU found);" in job.stderr.splitlines()[0]
-
-
-def as_in_a_terminal():
-    os.setsid()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 @pytest.mark.parametrize("launcher", [LAUNCHERS[0], pytest.param("torchrun", marks=pytest.mark.slow)])
