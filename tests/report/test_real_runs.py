@@ -7,9 +7,10 @@ import pytest
 
 from gradhooks.report.summary import summarize
 from tests.report.test_trace import assert_nested, export, slices
-from tests.report.troubles import NAN_STEP, TROUBLES, found, train, train_over_a_slow_link
+from tests.report.troubles import NAN_STEP, TROUBLES, found, noise, train, train_over_a_slow_link
 
 FIXTURE = Path(__file__).parent / "format-1"
+UNITS = (0.02, 0.06, 0.18)
 ON_CUDA_TOO = (
     "slow loader",
     "one rank saves, then a barrier",
@@ -22,7 +23,7 @@ def check(results, folder, trouble):
     data, truth = summarize(folder).to_json(), TROUBLES[trouble]
     said = found(data)
     assert said._replace(doing=truth.doing and said.doing) == truth, data["verdict"]
-    for stats, clock_ms in results:
+    for stats, clock_ms, _ in results:
         assert stats["mean_step_ms"] == pytest.approx(clock_ms, rel=0.1)
         assert data["mean_step_ms"] == pytest.approx(clock_ms, rel=0.1)
         assert stats.keys() - {"buckets", "bytes"} <= data.keys()
@@ -30,11 +31,23 @@ def check(results, folder, trouble):
     assert_nested(export(folder))
 
 
+def plant_and_check(run, device, tmp_path, trouble):
+    """A busy machine's own pauses can be the larger trouble. Only if the clock shows some, plant more."""
+    for unit in UNITS:
+        folder = tmp_path / str(unit)
+        results = run(2, train, device, folder, trouble, unit=unit, steps=28)
+        try:
+            return check(results, folder, trouble)
+        except AssertionError:
+            if noise(results) < unit / 2 or unit == UNITS[-1]:
+                raise
+
+
 # A loaded machine makes pauses of its own, so whether a job with no trouble is healthy is for the benchmark.
 @pytest.mark.parametrize("trouble", [name for name in TROUBLES if name not in ("none", "slow link")])
 @pytest.mark.slow
 def test_a_planted_trouble_gets_its_cause_rank_and_phase(run, tmp_path, trouble):
-    check(run(2, train, "cpu", tmp_path, trouble, unit=0.02, steps=28), tmp_path, trouble)
+    plant_and_check(run, "cpu", tmp_path, trouble)
 
 
 @pytest.mark.slow
@@ -45,7 +58,7 @@ def test_a_slow_link_is_communication(namespaces, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("trouble", ON_CUDA_TOO)
 def test_a_devices_clock_finds_it_too(run_nccl, tmp_path, trouble):
-    check(run_nccl(2, train, "cuda", tmp_path, trouble, unit=0.02, steps=28), tmp_path, trouble)
+    plant_and_check(run_nccl, "cuda", tmp_path, trouble)
 
 
 def test_with_no_trouble_no_rank_is_named(run, tmp_path):

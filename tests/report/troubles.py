@@ -6,6 +6,7 @@ import json
 import math
 import os
 import random
+import statistics
 import subprocess
 import sys
 import time
@@ -106,8 +107,12 @@ class Garbage:
 
 
 def train(rank, world, device, folder, trouble, unit=0.03, steps=36, work=time.sleep):
-    """Forward and backward take `work(unit)` each. Returns `stats()`, and by the clock the mean step's ms."""
+    """Forward and backward take `work(unit)` each.
+
+    Returns `stats()`, by the clock the mean step's ms, and each step's seconds: all, and those planted here.
+    """
     chance, step = random.Random(rank), 0
+    ends, planted = [], [0.0] * (steps + 1)
 
     def delay(where):
         my_turn = step % (2 * world + 1) == 2 * rank
@@ -125,10 +130,13 @@ def train(rank, world, device, folder, trouble, unit=0.03, steps=36, work=time.s
             "slow optimizer, then an all-reduce": ("optimizer", 1.5 * (rank == 1)),
         }
         place, units = pauses.get(trouble, (None, 0))
-        return unit * units * (place == where)
+        seconds = unit * units * (place == where)
+        planted[len(ends)] += seconds
+        return seconds
 
     def at(where):
         if where in ("forward", "backward"):
+            planted[len(ends)] += unit * length
             work(unit * length)
         if seconds := delay(where):
             time.sleep(seconds)
@@ -139,7 +147,6 @@ def train(rank, world, device, folder, trouble, unit=0.03, steps=36, work=time.s
     optimizer, batches = Optimizer(model.parameters(), at), iter(DataLoader(Batches(at)))
     lengths = [0.2 + 1.6 * n / (steps - 1) for n in range(steps)]
     chance.shuffle(lengths)
-    ends = []
     for step in range(steps):
         length = lengths[step] if trouble == "uneven lengths" else 1
         at("loop")
@@ -162,7 +169,15 @@ def train(rank, world, device, folder, trouble, unit=0.03, steps=36, work=time.s
         optimizer.step()
         optimizer.zero_grad()
     flush_all()
-    return model.stats(), (ends[-1] - ends[1]) * 1000 / (steps - 2)
+    times = [(ends[n] - ends[n - 1], planted[n]) for n in range(2, steps)]
+    return model.stats(), (ends[-1] - ends[1]) * 1000 / (steps - 2), times
+
+
+def noise(results):
+    """The seconds that a busy machine added to a mean step, by the script's own clock."""
+    steps = zip(*(times for _, _, times in results), strict=True)
+    extra = [min(took for took, _ in ranks) - max(planted for _, planted in ranks) for ranks in steps]
+    return statistics.mean(extra) - max(min(extra), 0)
 
 
 def train_over_a_slow_link(world, folder, **options):
