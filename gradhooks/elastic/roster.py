@@ -85,7 +85,7 @@ class Roster:
             return
         self._notify(f"rank {seat.rank} on {seat.host} {why}")
         self._left.append({"rank": seat.rank, "host": seat.host, "why": why})
-        self._broken_at = min(self._broken_at or since, since)
+        self._note_break(since)
 
     def drain(self, seats: Iterable[Seat], now: float) -> None:
         for seat in seats:
@@ -124,6 +124,9 @@ class Roster:
             if self._call_roll((Stage.WAITING,), patience, now):
                 self._regroup(now)
 
+    def _note_break(self, since: float) -> None:
+        self._broken_at = min(self._broken_at or since, since)
+
     def _give(self, order: Order, now: float) -> None:
         self.view, self._ordered_at = self.view._replace(order=order), now
 
@@ -137,7 +140,8 @@ class Roster:
     def _watch_training(self, now: float) -> None:
         statuses = self._statuses()
         if len(self.members) < len(self.view.members) or any(status.error for status in statuses):
-            self._broken_at = self._broken_at or now
+            stalled = any(status.error.startswith("StallError") for status in statuses)
+            self._note_break(now - self._abort_after if stalled else now)
             self._give(Order.STOP, now)
         elif self._all_at(Stage.TRAINING, Stage.FINISHED) and self._broken_at is not None:
             self._write_change(now)
@@ -162,19 +166,12 @@ class Roster:
         ]
         for seat in missing:
             if seat.rank in blamed and now > self._ordered_at + _BLAMED_SECONDS:
-                self.put_out(
-                    seat, "was put out, since its peers had given up waiting for it", self._began(now)
-                )
+                self.put_out(seat, "was put out, since its peers had given up waiting for it", now)
             elif now > self._ordered_at + patience:
                 self.put_out(
                     seat, f"was put out, since it had not answered for {patience:g} s", self._ordered_at
                 )
         return all(seat.verdict is not Verdict.STAY for seat in missing)
-
-    def _began(self, now: float) -> float:
-        """When the peers began to wait."""
-        stalled = any(status.error.startswith("StallError") for status in self._statuses())
-        return (self._broken_at or now) - self._abort_after * stalled
 
     def _next_members(self, now: float) -> list[Seat]:
         """The oldest come first, so rank 0 stays rank 0 for as long as it lives."""

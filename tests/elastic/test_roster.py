@@ -121,3 +121,16 @@ def test_a_place_is_given_up_after_false_starts_or_many_failures():
     assert [bool(limits.refusal("a", stepped, 0)) for stepped in (0, 0, 1, 0, 0, 0)] == [False] * 5 + [True]
     assert [bool(limits.refusal("b", True, 60 * n)) for n in range(12)] == [False] * 11 + [True]
     assert not any(limits.refusal("c", True, 600 * n) for n in range(100))
+
+
+@pytest.mark.parametrize("blamed", [[], [0], [0, 1, 2]])
+def test_a_stall_costs_the_time_since_the_wait_began_however_many_ranks_it_is_blamed_on(blamed):
+    job = Job(4)
+    began, waiting = job.now, job.seats[len(blamed) :]
+    job.wait(60)
+    job.say(Stage.STOPPED, waiting, error="StallError: no answer", cause=Cause.PEER, blames=blamed)
+    job.wait(3)
+    job.regroup(*[(5, True)] * len(waiting))
+    job.say(Stage.TRAINING, error="")
+    (change,) = job.changes
+    assert (change["time"], change["seconds"], len(change["left"])) == (began, 63, len(blamed))
