@@ -17,7 +17,7 @@ from tests.elastic.jobs import SEEDS, TRAIN
 from tests.launch.jobs import GRADHOOKS, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray, pytest.mark.timeout(600)]
-ABORT_AFTER, FAULTS = 6, 5
+ABORT_AFTER, PATIENCE, FAULTS = 6, 120, 5
 MOST_FALSE_STARTS = 2  # one more, and the driver would give up on that place
 
 
@@ -127,9 +127,9 @@ class Chaos:
             self._await(lambda: self.logs("is ready")[-1]["time"] > since or time.time() > since + 8)
 
     def _await(self, condition):
-        deadline = time.monotonic() + 120
+        self._deadline = time.monotonic() + PATIENCE
         while not (result := condition()):
-            assert self.job.process.poll() is None and time.monotonic() < deadline, self._said()
+            assert self.job.process.poll() is None and time.monotonic() < self._deadline, self._said()
             time.sleep(0.05)
         return result
 
@@ -196,6 +196,7 @@ class ClusterChaos(Chaos):
             if "timed out during startup" in (self._cluster.folder / f"{name}.log").read_text():
                 self._gone.add(name)
                 self.add()
+                self._deadline = time.monotonic() + PATIENCE
 
     def _said(self):
         logs = [

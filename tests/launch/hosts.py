@@ -134,7 +134,9 @@ class Cluster:
         common = ["--block", "--object-store-memory=80000000", '--resources={"TPU": 0}']
         with (self.folder / f"{name}.log").open("w") as log:
             words = [*host.enter(), sys.executable, "-u", *program, "start", *flags, *common]
-            self._processes.append(subprocess.Popen(words, env=env, stdout=log, stderr=log))
+            # Linux shares the CPU among sessions, and each rank has its own. In ours, a node would starve.
+            node = subprocess.Popen(words, env=env, stdout=log, stderr=log, start_new_session=True)
+        self._processes.append(node)
 
     def close(self):
         for host in (*self.workers.values(), self.head):
