@@ -31,7 +31,7 @@ class Chaos:
         self.most = self.random.randint(2, 4)
         self.least = self.random.randint(1, self.most - 1)
         self.ranks = self.random.choice([1, 2]) if self.most == 2 else 1
-        self._harmed, self._false_starts, self._timers = set(), 0, []
+        self._harmed, self._false_starts, self._timers, self._thaws = set(), 0, [], {}
 
     def words(self):
         size = [f"--nnodes={self.least}:{self.most}", f"--nproc-per-node={self.ranks}", "--out=run"]
@@ -43,7 +43,7 @@ class Chaos:
 
     def play(self, job, work):
         self.job = job
-        self._await(lambda: self.logs("steps"))
+        self._await(self._known_to_step)
         for _ in range(FAULTS):
             moment = self.random.choice(["in a recovery", "in a recovery", "in a join", "in training"])
             action, delay, pick = self.random.choice(self.ACTIONS), self.random.random(), self.random.random()
@@ -75,13 +75,17 @@ class Chaos:
         self._send(victim, signal.SIGKILL)
 
     def freeze(self, victim):
+        for thaw in self._thaws.pop(victim["name"], []):  # or the end of a stall would wake it
+            thaw.cancel()
+            thaw.join()
         self._harm(victim)
         self._send(victim, signal.SIGSTOP)
 
     def stall(self, victim):
         """Too short a freeze to be put out for."""
         self._send(victim, signal.SIGSTOP)
-        self._later(1, lambda: self._send(victim, signal.SIGCONT))
+        thaw = self._later(1, lambda: self._send(victim, signal.SIGCONT))
+        self._thaws.setdefault(victim["name"], []).append(thaw)
 
     def _nodes(self):
         """That the job must grow to, once it is left alone."""
@@ -95,20 +99,26 @@ class Chaos:
     def _later(self, seconds, function):
         self._timers.append(threading.Timer(seconds, function))
         self._timers[-1].start()
+        return self._timers[-1]
 
     def _harm(self, *victims):
-        self._false_starts += any(each["name"] not in self._names("steps") for each in victims)
+        self._false_starts += not {each["name"] for each in victims} <= self._known_to_step()
         self._harmed |= {each["name"] for each in victims}
 
     def _names(self, event):
         return {each["name"] for each in self.logs(event)}
+
+    def _known_to_step(self):
+        """The driver hears of a rank's first step a moment after it, so that one alone does not count."""
+        first, steps = {}, self.logs("steps")
+        return {e["name"] for e in steps if e["time"] > first.setdefault(e["name"], e["time"]) + 0.5}
 
     def _living(self):
         return [each for each in self.logs("starts") if each["name"] not in self._harmed]
 
     def _victims(self, action):
         living = self._living()
-        holders, stepped = self._names("enters") - self._harmed, self._names("steps")
+        holders, stepped = self._names("enters") - self._harmed, self._known_to_step()
         return [
             each
             for each in living
