@@ -1,6 +1,4 @@
-import fcntl
 import os
-import tempfile
 from importlib.util import find_spec
 
 import pytest
@@ -73,16 +71,6 @@ def namespaces():
             pass
     except UnsupportedError as error:
         pytest.skip(str(error))
-
-
-@pytest.fixture(autouse=True)
-def _one_gpu_test_at_a_time(request):
-    if SIMULATED or request.node.get_closest_marker("gpu") is None:
-        yield
-        return
-    with open(os.path.join(tempfile.gettempdir(), f"gradhooks-gpu-{os.getuid()}.lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def pytest_collection_modifyitems(items):
