@@ -22,7 +22,9 @@ cudaError_t simBeginKernel(cudaStream_t handle, int device) {
 
 void simTouch(cudaStream_t handle, int device, const Region* region, const char* what) {
   Lock lock(mutex);
-  touch(stream_of(handle, device), *region, what);
+  Stream& stream = stream_of(handle, device);
+  if (stream.is_default && region->writes) counters[DEFAULT_WRITES] += region->bytes;
+  touch(stream, *region, what);
 }
 
 bool simIsCapturing(cudaStream_t handle, int device) {

@@ -24,7 +24,7 @@ cudaError_t cudaGetDevice(int* device) {
 cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= device_count()) return cudaErrorInvalidDevice;
   current_device = device;
-  devices_in_use |= uint64_t(1) << device;
+  make_context();
   return cudaSuccess;
 }
 
@@ -75,6 +75,7 @@ cudaError_t cudaDriverGetVersion(int* version) {
 cudaError_t cudaRuntimeGetVersion(int* version) { return cudaDriverGetVersion(version); }
 
 cudaError_t cudaDeviceSynchronize() {
+  make_context();
   Lock lock(mutex);
   if (auto error = check_host_use_of_device(__func__)) return error;
   synchronize_device(lock);

@@ -72,12 +72,14 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+  make_context();
   Lock lock(mutex);
   if (auto error = check_event(event, __func__)) return error;
   return !event->mark || query(*event->mark) ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  make_context();
   Lock lock(mutex);
   if (auto error = check_event(event, __func__)) return error;
   // The copy keeps the mark alive if another thread records the event again during the wait.

@@ -34,6 +34,7 @@ extern "C" {
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
   if (unsigned(*mode) > cudaStreamCaptureModeRelaxed) return cudaErrorInvalidValue;
+  make_context();
   std::swap(*mode, thread_capture_mode);
   return cudaSuccess;
 }

@@ -42,7 +42,7 @@ static void issue_fill(Stream& stream, void* to, int value, size_t bytes) {
 extern "C" {
 
 cudaError_t cudaMalloc(void** start, size_t bytes) {
-  devices_in_use |= uint64_t(1) << current_device;
+  make_context();
   return allocate_for(__func__, start, bytes, current_device);
 }
 

@@ -34,6 +34,8 @@ double lag_ms() {
   return lag;
 }
 
+bool has_network() { return setting("CUDASIM_NETWORK", 0); }
+
 double now_ms() {
   auto now = std::chrono::steady_clock::now().time_since_epoch();
   return std::chrono::duration<double, std::milli>(now).count();

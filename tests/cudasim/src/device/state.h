@@ -22,12 +22,15 @@ inline std::mutex& mutex = immortal<std::mutex>();
 inline std::condition_variable& changed = immortal<std::condition_variable>();
 
 // `counters()` in Python lists these in the same order.
-enum Counter { KERNELS, COLLECTIVES, EVENTS, HOST_SYNCS, COMMUNICATORS, REPLAYS, COUNTERS };
+enum Counter { KERNELS, COLLECTIVES, EVENTS, HOST_SYNCS, COMMUNICATORS, REPLAYS, DEFAULT_WRITES, COUNTERS };
 inline std::atomic<uint64_t> counters[COUNTERS];
 
 constexpr size_t DEVICE_BYTES = size_t(80) << 30;
 inline thread_local int current_device = 0;
-inline std::atomic<uint64_t> devices_in_use;  // one bit for each device
+inline std::atomic<uint64_t> devices_in_use;  // one bit for each device that has a context
+
+// Most calls make a context on the thread's current device, which is device 0 until the thread sets another.
+inline void make_context() { devices_in_use |= uint64_t(1) << current_device; }
 
 // What every call that uses the device returns, once a test has broken it.
 inline std::atomic<cudaError_t> sticky_error = cudaSuccess;
@@ -35,6 +38,7 @@ inline std::atomic<cudaError_t> sticky_error = cudaSuccess;
 bool skips_kernels();
 int device_count();
 double lag_ms();
+bool has_network();
 double now_ms();
 
 // Prints a line on stderr, to explain an error code that says too little.

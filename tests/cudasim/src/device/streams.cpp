@@ -84,6 +84,11 @@ void drain(Lock& lock, Stream& stream) {
   changed.wait(lock, [&] { return stream.queue.empty() || sticky_error; });
 }
 
+void drain_device(Lock& lock, int device) {
+  for (size_t index = 0; index < streams.size(); ++index)
+    if (streams[index]->device == device) drain(lock, *streams[index]);
+}
+
 void synchronize(Lock& lock, Stream& stream) {
   ++counters[HOST_SYNCS];
   drain(lock, stream);

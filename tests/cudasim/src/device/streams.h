@@ -50,6 +50,7 @@ void wait(Stream& stream, const std::shared_ptr<Mark>& mark);
 
 // Waits for the stream to be idle, and orders nothing: the simulated program has not synchronized.
 void drain(Lock& lock, Stream& stream);
+void drain_device(Lock& lock, int device);
 
 // These order what the host launches next after what it waited for. A broken device ends every wait.
 void synchronize(Lock& lock, Stream& stream);

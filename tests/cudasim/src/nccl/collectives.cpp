@@ -72,7 +72,9 @@ static Result submit(const Call& call, const Messages& reads, const Messages& wr
   Lock lock(mutex);
   Stream& stream = stream_of(call.stream);
   if (stream.capture) {
-    Issue issue = [=](Lock&, Stream& lane) { issue_call(call, lane, regions, job); };
+    ++call.comm->captured_calls;
+    std::shared_ptr<Communicator> held(call.comm, [](Communicator* comm) { --comm->captured_calls; });
+    Issue issue = [call, regions, job, held](Lock&, Stream& lane) { issue_call(call, lane, regions, job); };
     return capture_node(stream, call.name, regions, issue) ? CUDA_ERROR : SUCCESS;
   }
   issue_call(call, stream, regions, job);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <fstream>
 #include <random>
 #include <utility>
 
@@ -14,7 +15,7 @@
 namespace sim::nccl {
 
 // Maps the rings, and waits for every rank to do so. A count of the ranks that have come follows them.
-static Ring* connect(const UniqueId& id, int size) {
+static Ring* connect(const UniqueId& id, int size, int rank) {
   size_t bytes = size * size * sizeof(Ring) + sizeof(std::atomic<int>);
   int file = shm_open(id.name, O_CREAT | O_RDWR, 0600);
   if (file < 0) return nullptr;
@@ -24,13 +25,26 @@ static Ring* connect(const UniqueId& id, int size) {
   if (memory == MAP_FAILED) return nullptr;
   Ring* rings = static_cast<Ring*>(memory);
   auto& arrived = *reinterpret_cast<std::atomic<int>*>(rings + size * size);
+  rings[rank * size + rank].writer = getpid();
   if (++arrived == size) shm_unlink(id.name);
   while (arrived < size) usleep(1000);
   return rings;
 }
 
+// NCCL cannot end a communicator while a graph that captured one of its calls exists.
+static void await_graphs(Communicator& comm) {
+  while (comm.captured_calls) usleep(1000);
+}
+
+static bool is_gone(pid_t process) {
+  std::string line;
+  std::getline(std::ifstream("/proc/" + std::to_string(process) + "/stat"), line);
+  return line.empty() || line[line.rfind(')') + 2] == 'Z';
+}
+
 // The rings stay mapped for any job that is under way, but no longer count as this process's memory.
 static Result release(Communicator& comm) {
+  await_graphs(comm);
   madvise(comm.rings, comm.size * comm.size * sizeof(Ring), MADV_DONTNEED);
   return SUCCESS;
 }
@@ -50,12 +64,13 @@ Result ncclGetUniqueId(UniqueId* id) {
 }
 
 Result ncclCommInitRankConfig(Communicator** made, int size, UniqueId id, int rank, const Config* config) {
-  Ring* rings = connect(id, size);
+  Ring* rings = connect(id, size, rank);
   if (!rings) return SYSTEM_ERROR;
   auto* comm = new Communicator;
   comm->id = id;
   comm->rank = rank;
   comm->size = size;
+  comm->device = current_device;
   comm->rings = rings;
   if (config) comm->config = *config;
   Lock lock(mutex);
@@ -96,15 +111,23 @@ Result ncclCommSplit(Communicator* parent, int color, int key, Communicator** ma
   return ncclCommInitRankConfig(made, size, id, rank, config ? config : &parent->config);
 }
 
+// This ends only the communicator's own calls. Freeing its memory then waits for all work on the device.
 Result ncclCommAbort(Communicator* comm) {
   if (!comm) return SUCCESS;
   comm->aborted = true;
+  Lock lock(mutex);
+  drain_device(lock, comm->device);
+  lock.unlock();
   return release(*comm);
 }
 
-Result ncclCommRevoke(Communicator* comm, int) { return ncclCommAbort(comm); }
+Result ncclCommRevoke(Communicator* comm, int) {
+  comm->aborted = true;
+  return SUCCESS;
+}
 
 Result ncclCommFinalize(Communicator* comm) {
+  await_graphs(*comm);
   Lock lock(mutex);
   if (std::shared_ptr<Mark> last = comm->last_call) synchronize(lock, *last);
   return SUCCESS;
@@ -112,8 +135,13 @@ Result ncclCommFinalize(Communicator* comm) {
 
 Result ncclCommDestroy(Communicator* comm) { return comm ? release(*comm) : SUCCESS; }
 
-Result ncclCommGetAsyncError(Communicator*, Result* error) {
+// A network tells NCCL that a peer has died, once a call waits for that peer. NVLink does not.
+Result ncclCommGetAsyncError(Communicator* comm, Result* error) {
   *error = SUCCESS;
+  if (!has_network() || comm->aborted) return SUCCESS;
+  Lock lock(mutex);
+  for (int peer = 0; comm->last_call && !comm->last_call->done && peer < comm->size; ++peer)
+    if (is_gone(comm->ring(peer, peer).writer)) *error = REMOTE_ERROR;
   return SUCCESS;
 }
 

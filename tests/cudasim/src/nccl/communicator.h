@@ -9,6 +9,7 @@ namespace sim::nccl {
 struct Ring {
   static constexpr size_t BYTES = 256 << 10;
   std::atomic<size_t> written, read;
+  std::atomic<pid_t> writer;
   char data[BYTES];
 };
 
@@ -16,11 +17,12 @@ struct Ring {
 struct Communicator {
   UniqueId id{};
   Config config;
-  int rank = 0, size = 0;
+  int rank = 0, size = 0, device = 0;
   int index = 0;  // its place in `communicators`
   int splits = 0;
   Ring* rings = nullptr;  // one for each ordered pair of ranks
   std::atomic<bool> aborted = false;
+  std::atomic<int> captured_calls = 0;  // in graphs that still exist
   std::shared_ptr<Mark> last_call;  // NCCL runs a communicator's calls in order, whatever their streams
 
   Ring& ring(int from, int to) { return rings[from * size + to]; }
