@@ -1,6 +1,7 @@
 """The errors that gradhooks raises. docs/errors.md explains each."""
 
 import sys
+import threading
 from collections.abc import Iterable, Sequence
 
 
@@ -49,9 +50,20 @@ class StallError(GradhooksError):
 
 
 def ending_error() -> BaseException | None:
-    """In code that runs as the process ends: the exception that ends it, unless that is a plain exit."""
-    error = sys.exception() or getattr(sys, "last_value", None)
-    return None if isinstance(error, SystemExit) else error
+    """The uncaught exception that is ending this process, if there is one. A plain exit is none.
+
+    An exception that the script is handling does not count, since the script may go on. Nor does one that a
+    notebook, a prompt or a test runner has shown, although these also leave it in `sys.last_value`.
+    """
+    handled, shown = sys.exception(), getattr(sys, "last_value", None)
+    # A child of multiprocessing runs its finalizers while the exception passes through its outermost frame.
+    reached = handled.__traceback__ if handled is not None else None
+    if reached is not None and reached.tb_frame.f_globals.get("__name__") == "multiprocessing.process":
+        return None if isinstance(handled, SystemExit) else handled
+    if shown is None or shown.__traceback__ is None or hasattr(sys, "ps1"):
+        return None
+    is_exiting = not threading.main_thread().is_alive()
+    return shown if is_exiting and shown.__traceback__.tb_frame.f_back is None else None
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -54,6 +54,8 @@ def _serve(pipe, rank, world, folder, env, once):
     import torch
     import torch.distributed as dist
 
+    from gradhooks._torch.nccl import group_arguments
+
     torch.set_num_threads(1)
     if "TEST_GPU" in env:
         torch.cuda.set_device(int(os.environ["TEST_GPU"]))
@@ -63,7 +65,11 @@ def _serve(pipe, rank, world, folder, env, once):
         pipe.send(store.port)
     else:
         store = dist.TCPStore("127.0.0.1", pipe.recv(), world)
-    dist.init_process_group(env.get("TEST_BACKEND", "gloo"), store=store, rank=rank, world_size=world)
+    backend = env.get("TEST_BACKEND", "gloo")
+    device = torch.device("cuda", int(os.environ["TEST_GPU"])) if "TEST_GPU" in env else torch.device("cpu")
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=world, **group_arguments(backend, device)
+    )
     while True:
         try:
             function, args, kwargs = pipe.recv()

@@ -43,7 +43,7 @@ foreach_copy: Callable[[Tensors, Tensors], object] = find("torch:foreach.copy_")
 foreach_zero: Callable[[Tensors], object] = find("torch:foreach.zero_") or private(
     "torch:_foreach_zero_", _zero_each
 )
-foreach_mul: Callable[[Tensors, torch.Tensor], object] = find("torch:foreach.mul_") or private(
+foreach_mul: Callable[[Tensors, torch.Tensor | float], object] = find("torch:foreach.mul_") or private(
     "torch:_foreach_mul_", _multiply_each
 )
 unflatten: Callable[[torch.Tensor, list[torch.Tensor]], list[torch.Tensor]] = private(

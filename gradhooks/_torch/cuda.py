@@ -50,14 +50,26 @@ def can_relax_capture() -> bool:
 
 
 class relaxed_capture:
-    """Inside this block, querying an event does not break a graph capture, on this thread or any other."""
+    """Inside this block, querying an event does not break a graph capture, on this thread or any other.
 
-    __slots__ = ("_mode",)
+    The block also makes `device` the thread's current one. A thread starts on GPU 0, and its first CUDA call
+    would make a context there, which takes half a gigabyte of another rank's memory.
+    """
+
+    __slots__ = ("_device", "_mode")
+
+    def __init__(self, device: int) -> None:
+        self._device = torch.cuda.device(device)
 
     def __enter__(self) -> None:
+        self._device.__enter__()
         self._mode = ctypes.c_int(_RELAXED)
-        self.__exit__()
+        self._exchange_mode()
 
     def __exit__(self, *exception: object) -> None:
+        self._exchange_mode()
+        self._device.__exit__(None, None, None)
+
+    def _exchange_mode(self) -> None:
         if exchange := _exchange_capture_mode():
             exchange(ctypes.byref(self._mode))

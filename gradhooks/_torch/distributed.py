@@ -32,24 +32,8 @@ def gloo_backend(store: dist.Store, rank: int, world: int, interface: str | None
     return gloo(store, rank, world, options)
 
 
-@needs("torch.distributed:ProcessGroup._get_backend")
-def nccl_backend(store: dist.Store, group: dist.ProcessGroup, timeout: float) -> Backend:
-    """One like the group's own, in class and options, on a communicator of its own."""
-    theirs: Any = group._get_backend(torch.device("cuda"))
-    theirs = getattr(theirs, "wrapped_pg", theirs)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it
-    options = dist.ProcessGroupNCCL.Options()
-    given: Any = getattr(theirs, "options", None)
-    known = isinstance(given, dist.ProcessGroupNCCL.Options)
-    if known:
-        options.config, options.is_high_priority_stream = given.config, given.is_high_priority_stream
-    options._timeout = _as_timeout(timeout)
-    options.global_ranks_in_group = dist.get_process_group_ranks(group)
-    kind = type(theirs) if known else dist.ProcessGroupNCCL
-    return kind(store, group.rank(), group.size(), options)
-
-
 def set_timeout(backend: Backend, seconds: float) -> None:
-    (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(_as_timeout(seconds))
+    (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(as_timeout(seconds))
 
 
 @needs("torch.distributed:ProcessGroup._get_backend")
@@ -57,14 +41,6 @@ def set_group_timeout(group: Any, seconds: float) -> None:
     for device in group._device_types:
         backend = group._get_backend(device)
         set_timeout(getattr(backend, "wrapped_pg", backend), seconds)
-
-
-@needs("torch.distributed.distributed_c10d:_world.pg_names")
-def abort_groups() -> None:
-    """From any thread: end the NCCL collectives of every process group. Gloo has no abort."""
-    names = distributed_c10d._world.pg_names.copy()
-    for group in sorted(names, key=names.__getitem__, reverse=True):
-        group.abort()
 
 
 @needs("torch.distributed.distributed_c10d:_abort_process_group")
@@ -75,7 +51,7 @@ def discard_groups() -> None:
     distributed_c10d._world.group_count = 0  # a group's keys in the store go by this
 
 
-def _as_timeout(seconds: float) -> timedelta:
+def as_timeout(seconds: float) -> timedelta:
     return timedelta(seconds=min(seconds, _NO_TIMEOUT.total_seconds()))
 
 
@@ -110,7 +86,7 @@ def decorate_collectives(decorator: Callable[[Any], Any]) -> None:
 
 
 def keep_for_ever(backend: Backend) -> None:
-    """Gloo's destructor waits for unfinished collectives, so a backend that has some must never be freed."""
+    """Never free this backend, because its destructor would wait for something that may not happen."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
 
 
@@ -128,14 +104,13 @@ def _with(options: Any, asynchronous: bool, **fields: object) -> Any:
 
 
 @cache
-def _reduce_options(asynchronous: bool, average: bool) -> Any:
-    return _with(
-        dist.AllreduceOptions(), asynchronous, reduceOp=dist.ReduceOp.AVG if average else dist.ReduceOp.SUM
-    )
+def _reduce_options(asynchronous: bool) -> Any:
+    """Always a sum. NCCL runs `ReduceOp.AVG` as a premultiplied sum, which an NVSwitch cannot reduce."""
+    return _with(dist.AllreduceOptions(), asynchronous, reduceOp=dist.ReduceOp.SUM)
 
 
-def all_reduce(backend: Backend, tensor: torch.Tensor, asynchronous: bool, average: bool = False) -> Work:
-    return backend.allreduce([tensor], _reduce_options(asynchronous, average))
+def all_reduce(backend: Backend, tensor: torch.Tensor, asynchronous: bool) -> Work:
+    return backend.allreduce([tensor], _reduce_options(asynchronous))
 
 
 def all_gather(backend: Backend, out: torch.Tensor, tensor: torch.Tensor, asynchronous: bool) -> Work:

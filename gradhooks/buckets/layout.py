@@ -6,6 +6,8 @@ Nothing here changes once it is made, or holds a tensor. Parameters are numbered
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -20,6 +22,9 @@ _LARGE_BYTES = 64 << 10
 _BATCH_BYTES, _BATCH_SLOTS = 1 << 20, 256
 # On a device each copy costs the host a call, and gradients that wait for theirs are held twice.
 _DEVICE_BATCH_BYTES = 128 << 20
+# No kernel both copies and divides many tensors. From this size on, a gradient gets a kernel of its own that
+# does both. Smaller ones are copied together, and divided on the communication stream.
+_DEVICE_LARGE_BYTES = 2 << 20
 
 
 class Kind(NamedTuple):
@@ -69,6 +74,9 @@ class Batch(Span):
     """The slots that are filled by one copy. On CUDA that is a whole bucket, unless it is very large."""
 
     bucket: int
+    large: frozenset[
+        int
+    ]  # on a device, the slots that are divided as they are copied, each by its own kernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +85,7 @@ class Bucket(Span):
     plan: BucketPlan
     label: str
     batches: tuple[Batch, ...]
+    undivided: tuple[slice, ...]  # the parts of its memory that the communication stream has to divide
 
 
 class Layout:
@@ -109,9 +118,13 @@ class Layout:
         buckets = []
         for index, planned in enumerate(plan.buckets):
             numbers = sorted(map(self._numbers.__getitem__, planned.names), key=self._places.__getitem__)
-            batches = tuple(Batch(*self._span(run), index) for run in self._batches(numbers))
+            batches = tuple(
+                Batch(*self._span(run), index, self._large(run)) for run in self._batches(numbers)
+            )
             label = f"bucket {index} ({summarize(planned.names)})"
-            buckets.append(Bucket(*self._span(numbers), index, planned, label, batches))
+            buckets.append(
+                Bucket(*self._span(numbers), index, planned, label, batches, self._undivided(batches))
+            )
         return buckets
 
     def view(self, number: int, memory: torch.Tensor, start: int = 0) -> torch.Tensor:
@@ -129,6 +142,21 @@ class Layout:
         grain = math.gcd(*(self._stop(number) - self.offsets[number] for number in numbers))
         start, stop = self.offsets[numbers[0]], self._stop(numbers[-1])
         return self.forms[numbers[0]].kind, start, stop, tuple(numbers), grain
+
+    def _large(self, batch: Sequence[int]) -> frozenset[int]:
+        dtype, device = self.forms[batch[0]].kind
+        least = 0 if len(batch) == 1 else _DEVICE_LARGE_BYTES // dtype.itemsize
+        return frozenset(n for n in batch if device.type != "cpu" and self.forms[n].shape.numel() >= least)
+
+    def _undivided(self, batches: Sequence[Batch]) -> tuple[slice, ...]:
+        if batches[0].kind.device.type == "cpu":
+            return ()
+        slots = [(number in batch.large, number) for batch in batches for number in batch.numbers]
+        runs = [
+            [number for _, number in run] for is_large, run in groupby(slots, itemgetter(0)) if not is_large
+        ]
+        start = batches[0].start
+        return tuple(slice(self.offsets[run[0]] - start, self._stop(run[-1]) - start) for run in runs)
 
     def _batches(self, numbers: list[int]) -> list[list[int]]:
         kind = self.forms[numbers[0]].kind

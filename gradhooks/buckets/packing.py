@@ -37,12 +37,12 @@ class Packer:
         self,
         buffer: GradientBuffer,
         parameters: Sequence[torch.Tensor],
-        scales: Mapping[Kind, float],
+        scale: float,
         channels: Mapping[torch.device, Channel],
         look: Look | None,
     ) -> None:
-        """Gradients are multiplied by `scales` on the way in."""
-        self.buffer, self.scales, self._parameters, self._channels = buffer, scales, parameters, channels
+        """Gradients are multiplied by `scale` on the way in, except those in a bucket's `undivided` parts."""
+        self.buffer, self.scale, self._parameters, self._channels = buffer, scale, parameters, channels
         self._look = look
         self.absent: list[int] = []  # the slots that went in as zeros
         self.histories: dict[int, torch.Tensor] = {}  # under create_graph, local gradients with their history
@@ -116,9 +116,9 @@ class Packer:
     def add_part(self, number: int, kind: Kind, part: torch.Tensor) -> None:
         self.stream(kind.device).before_reading((part,))
         if self.begin(number):
-            torch.mul(part, self.scales[kind], out=self.buffer.views[number])
+            torch.mul(part, self.scale, out=self.buffer.views[number])
         else:
-            self.buffer.views[number].add_(part, alpha=self.scales[kind])
+            self.buffer.views[number].add_(part, alpha=self.scale)
         if part.is_cpu:
             self.show(number, self.buffer.views[number])
 
@@ -148,11 +148,18 @@ class Packer:
             self._leave_empty([number for number in numbers if number not in dense])
             numbers = sorted(dense)
             grads = list(map(self.take, numbers))
-        if numbers:
-            foreach_copy(list(map(self.buffer.views.__getitem__, numbers)), grads)
-            if (scale := self.scales[batch.kind]) != 1:
-                self.buffer.region(batch).mul_(scale)
-            if self._look and grads[0].is_cpu:
+        if batch.large and self.scale != 1:
+            small = dict(zip(numbers, grads, strict=True))
+            for number in filter(batch.large.__contains__, numbers):
+                torch.mul(small.pop(number), self.scale, out=self.buffer.views[number])
+            numbers, grads = list(small), list(small.values())
+        if not numbers:
+            return
+        foreach_copy(list(map(self.buffer.views.__getitem__, numbers)), grads)
+        if grads[0].is_cpu:
+            if self.scale != 1:
+                self.buffer.region(batch).mul_(self.scale)
+            if self._look:
                 self._look(self.buffer.region(batch), batch.numbers, batch.grain)
 
     def _leave_empty(self, numbers: Sequence[int]) -> None:

@@ -32,15 +32,40 @@ def choose_interface() -> str | None:
     """
     if named := os.environ.get("GLOO_SOCKET_IFNAME"):
         return named.split(",")[0]
-    if (chosen := os.environ.get("NCCL_SOCKET_IFNAME", "")) and not chosen.startswith("^"):
-        names = [name for _, name in socket.if_nameindex()]
-        for wanted in chosen.removeprefix("=").split(","):
-            matches = [
-                name for name in names if name == wanted or (chosen[0] != "=" and name.startswith(wanted))
+    usual = _default_route() if _address_of_name().startswith("127.") else None
+    if not (setting := os.environ.get("NCCL_SOCKET_IFNAME")):
+        return usual
+    allowed = _allowed_by_nccl(setting)
+    if setting.startswith("^"):  # it only rules some out, so the usual choice stands unless it is among them
+        allowed.pop("lo", None)
+        if usual in allowed or (
+            usual is None and any(_address_of_name() in each for each in allowed.values())
+        ):
+            return usual
+    return next(iter(allowed), usual)
+
+
+def _allowed_by_nccl(setting: str) -> dict[str, list[str]]:
+    """The interfaces that NCCL would use, in its order, with their addresses.
+
+    The setting lists prefixes, or whole names after "=". A leading "^" turns it into a list to avoid. NCCL
+    skips an interface that is down or has no address, as the spare ports of a network card often are.
+    """
+    import psutil
+
+    avoids, exact = setting.startswith("^"), setting.removeprefix("^").startswith("=")
+    listed = tuple(filter(None, setting.lstrip("^=").split(",")))
+    addresses, states = psutil.net_if_addrs(), psutil.net_if_stats()
+    allowed: dict[str, list[str]] = {}
+    for family in (socket.AF_INET, socket.AF_INET6):
+        for _, name in socket.if_nameindex():
+            is_listed = name in listed if exact else name.startswith(listed)
+            usable = [
+                a.address for a in addresses.get(name, ()) if a.family == family and _is_routable(a.address)
             ]
-            if matches:
-                return min(matches, key=len)
-    return _default_route() if _name_is_loopback() else None
+            if is_listed != avoids and usable and name in states and states[name].isup:
+                allowed.setdefault(name, []).extend(usable)
+    return allowed
 
 
 def own_address(interface: str | None) -> tuple[socket.AddressFamily, str]:
@@ -56,16 +81,21 @@ def own_address(interface: str | None) -> tuple[socket.AddressFamily, str]:
         resolved = socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)
         found = [(family, str(address[0])) for family, *_, address in resolved]
     for family, address in found:
-        if family in (socket.AF_INET, socket.AF_INET6) and not address.startswith("fe80:"):
+        if family in (socket.AF_INET, socket.AF_INET6) and _is_routable(address):
             return family, address
     raise OSError(f"{interface or socket.gethostname()} has no address that other hosts can reach")
 
 
-def _name_is_loopback() -> bool:
+def _is_routable(address: str) -> bool:
+    return not address.startswith("fe80:")
+
+
+def _address_of_name() -> str:
+    """The address that the host's name resolves to."""
     try:
-        return socket.gethostbyname(socket.gethostname()).startswith("127.")
+        return socket.gethostbyname(socket.gethostname())
     except OSError:
-        return True
+        return LOOPBACK[1]
 
 
 def _default_route() -> str | None:

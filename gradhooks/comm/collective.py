@@ -1,11 +1,13 @@
 """Collectives through a torch.distributed backend of our own: NCCL, or Gloo."""
 
 import threading
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch
 
 from gradhooks._torch import distributed as backends
+from gradhooks._torch.nccl import OwnBackend
 from gradhooks.comm.transport import POLL_SECONDS, ConnectionLost, Transport, as_bytes
 
 
@@ -43,27 +45,30 @@ class Nccl(_Collective):
     name = "nccl"
     _asynchronous = False
 
-    def can_average(self, dtype: torch.dtype) -> bool:
-        """NCCL does not promise to divide before it adds, and float16 has no range to spare."""
-        return self.world > 1 and dtype not in (torch.float16, torch.complex32)
-
-    def average(self, tensor: torch.Tensor) -> None:
-        if tensor.numel():
-            backends.all_reduce(self._backend, tensor, False, average=True)
+    def __init__(self, own: OwnBackend, device: torch.device) -> None:
+        super().__init__(own.collectives)
+        self.device = device
+        self._own: OwnBackend | None = own
 
     def set_timeout(self, seconds: float) -> None:
-        backends.set_timeout(self._backend, seconds)
+        if self._own is not None:
+            backends.set_timeout(self._own.backend, seconds)
 
     def abort(self) -> None:
         """End the collectives that are under way, and leave their results undefined."""
-        backend, self._backend = self._backend, None
-        if backend is not None:
-            backend.abort()
+        self._end(OwnBackend.abort)
 
     def close(self) -> None:
-        backend, self._backend = self._backend, None
-        if backend is not None:
-            backend.shutdown()
+        self._end(OwnBackend.shutdown)
+
+    def _end(self, end: Callable[[OwnBackend], None]) -> None:
+        own, self._own, self._backend = self._own, None, None
+        if own is not None and self.was_captured:
+            # NCCL would wait until every CUDA graph that holds the communicator is gone, and the script may
+            # keep its graphs until the process exits.
+            backends.keep_for_ever(own)
+        elif own is not None:
+            end(own)
 
 
 class Gloo(_Collective):
@@ -75,7 +80,7 @@ class Gloo(_Collective):
         self._stopped, self._unfinished = stopped, False
 
     def close(self) -> None:
-        if self._unfinished:
+        if self._unfinished:  # Gloo's destructor would wait for that collective
             backends.keep_for_ever(self._backend)
         self._backend = None
 

@@ -6,7 +6,7 @@ Nothing is ever sent on the user's group, where it could pair with one of the us
 import os
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TypeVar
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from gradhooks._torch import distributed as backends
+from gradhooks._torch.nccl import OwnBackend, abort_together, group_aborts
 from gradhooks.comm import bootstrap
 from gradhooks.comm.addresses import choose_interface, host_id, machine_id
 from gradhooks.comm.collective import Gloo, Nccl
@@ -37,7 +38,7 @@ class Communicator:
     """`connect` and the calls that give a channel are collective. The rest are local."""
 
     def __init__(self, group: dist.ProcessGroup, recoverable: bool = False) -> None:
-        """If it is `recoverable`, another thread may `interrupt` it, and the process trains on afterwards."""
+        """If it is `recoverable`, another thread may interrupt it, and the process trains on afterwards."""
         self._begin(group, recoverable)
 
     def _begin(self, group: dist.ProcessGroup, recoverable: bool) -> None:
@@ -93,15 +94,18 @@ class Communicator:
 
     def abort(self) -> None:
         """Like `close`, but waits for no transfer. The results of those under way are undefined."""
-        self.interrupt()
+        interrupt_together([self], with_torchs_groups=False)
         self.close()
 
-    def interrupt(self) -> None:
-        """From any thread, once `waits` has a fault: end the transfers that are under way."""
-        self._gloo_sockets.sever()
-        for transport in self._transports.copy():
-            if isinstance(transport, Nccl):
-                transport.abort()
+    def await_devices(self) -> None:
+        """Wait until the GPUs have finished every transfer, or raise the reason why they never will."""
+
+        def are_idle(seconds: float) -> bool:
+            is_busy = any(channel.stream.oldest() for channel in self._cuda.values())
+            time.sleep(0.001 if is_busy else 0)
+            return not is_busy
+
+        self.waits.until(are_idle, "its last transfers")
 
     def close(self) -> None:
         """End the threads and connections, once the devices have finished what was submitted."""
@@ -150,6 +154,11 @@ class Communicator:
     def is_capturing(self) -> bool:
         """Whether the caller's work is being recorded into a CUDA graph."""
         return bool(self._cuda) and torch.cuda.is_current_stream_capturing()
+
+    @property
+    def was_captured(self) -> bool:
+        """Whether a CUDA graph has recorded one of its transfers."""
+        return any(transport.was_captured for transport in self._transports)
 
     def wait_all(self) -> None:
         """Put the caller's next work after every submitted transfer."""
@@ -224,7 +233,7 @@ class Communicator:
         else:
             make = partial(_first_call, dist.PrefixStore(name, self.store), group, self._timeout, device)
             channel = Channel(stream, [self.own(self._connect_backend(make, "NCCL to connect"))])
-            self.waits.raise_fault()  # one that came before `interrupt` could know of this transport
+            self.waits.raise_fault()  # one that came before an interrupt could know of this transport
             with self.waits.blocking("NCCL to connect"), torch.cuda.device(device):
                 channel.submit(partial(_connect_nccl, device), "NCCL to connect").wait()
         self._cuda[device] = channel
@@ -250,10 +259,24 @@ class Communicator:
         return (lowest + highest) / 2
 
 
+def interrupt_together(
+    comms: Iterable[Communicator], with_torchs_groups: bool, device: torch.device | None = None
+) -> None:
+    """End the transfers of these communicators at once. `device` is this rank's, in case they use none."""
+    ours: list[Nccl] = []
+    for comm in comms:
+        comm._gloo_sockets.sever()
+        ours += [transport for transport in comm._transports.copy() if isinstance(transport, Nccl)]
+    device = ours[0].device if ours else device
+    if device is not None and device.type == "cuda":
+        aborts = [transport.abort for transport in ours]
+        abort_together([*aborts, *(group_aborts() if with_torchs_groups else ())], device)
+
+
 def _first_call(store: dist.Store, group: dist.ProcessGroup, timeout: float, device: torch.device) -> Nccl:
-    """NCCL makes its communicator at the first collective."""
+    """NCCL makes its communicator here: at once, or in an older torch, at the first collective."""
     with torch.cuda.device(device):
-        transport = Nccl(backends.nccl_backend(store, group, timeout))
+        transport = Nccl(OwnBackend(store, group, device, timeout), device)
         transport.all_reduce(torch.zeros(1, device=device))
     return transport
 

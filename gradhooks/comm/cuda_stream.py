@@ -18,14 +18,14 @@ class _Streams(dict[StreamKey, torch.cuda.Stream]):
     """One device's streams by key, since torch takes microseconds to make the Python object anew."""
 
     def __init__(self, device: int) -> None:
-        self._device, self._key = device, stream_key_reader()
+        self.device, self._key = device, stream_key_reader()
 
     def __missing__(self, key: StreamKey) -> torch.cuda.Stream:
         stream = self[key] = torch.cuda.Stream(stream_id=key[0], device_index=key[1], device_type=key[2])
         return stream
 
     def current(self) -> torch.cuda.Stream:
-        return self[self._key(self._device)]
+        return self[self._key(self.device)]
 
 
 class EventClock(Clock):
@@ -41,11 +41,11 @@ class EventClock(Clock):
         return event
 
     def passed(self, stamps: Iterable[Stamp]) -> bool:
-        with relaxed_capture():
+        with relaxed_capture(self._streams.device):
             return all(stamp.query() for stamp in stamps)
 
     def elapsed_ms(self, start: Stamp, ends: Iterable[Stamp]) -> list[float]:
-        with relaxed_capture():
+        with relaxed_capture(self._streams.device):
             return list(map(start.elapsed_time, ends))
 
     def is_capturing(self) -> bool:
@@ -107,7 +107,9 @@ class CudaStream(CommStream):
             job(transport)
             work.finished = self.clock.now() if timed else None
         events[1].record(self._side)
-        if not capturing:  # an event that a capture has recorded can never be queried
+        if capturing:
+            transport.was_captured = True
+        else:  # an event that a capture has recorded can never be queried
             self._unfinished.append(work)
         return work
 
@@ -137,12 +139,12 @@ class CudaStream(CommStream):
         return self._streams.current()
 
     def _not_past(self, event: int) -> list[_CudaWork]:
-        with relaxed_capture():
+        with relaxed_capture(self.device):
             pending = self._unfinished.copy()
             return [work for work in pending if (events := work.events) and not events[event].query()]
 
     def _reuse_events(self) -> None:
-        with relaxed_capture():
+        with relaxed_capture(self.device):
             while self._unfinished and (events := self._unfinished[0].events) and events[1].query():
                 self._unfinished.popleft().events = None
                 self._spare.append(events)

@@ -84,6 +84,13 @@ def assigned_gpus() -> str | None:
     return None if count in ("", "0") else f"SLURM_GPUS_ON_NODE={count}"
 
 
+def hides_neighbours_gpus() -> bool:
+    """Whether srun binds each of this node's tasks to GPUs of its own, as `--gpus-per-task` does."""
+    per_task = os.environ.get("SLURM_GPUS_PER_TASK") or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
+    task = _srun(os.environ) if per_task else None
+    return task is not None and task.local_world > 1
+
+
 def _open_mpi(environ: Mapping[str, str]) -> Task | None:
     if "OMPI_COMM_WORLD_SIZE" not in environ:
         return None

@@ -5,8 +5,10 @@ import os
 import torch
 import torch.distributed as dist
 
+from gradhooks._torch.nccl import group_arguments
 from gradhooks.comm import attempt, launchers
 from gradhooks.errors import GradhooksError
+from gradhooks.telemetry.events import report
 
 
 def init(backend: str | None = None) -> torch.device:
@@ -24,7 +26,9 @@ def init(backend: str | None = None) -> torch.device:
     device = _claim_gpu() if "nccl" in backend.lower() and torch.cuda.is_available() else torch.device("cpu")
     if not dist.is_initialized():
         store, rank, world = _rendezvous(job)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=world)
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=world, **group_arguments(backend, device)
+        )
     return device
 
 
@@ -50,6 +54,12 @@ def _default_backend() -> str:
 def _claim_gpu() -> torch.device:
     index, count = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()
     if count == 1:  # a scheduler may show each rank only its own GPU
+        if index == 0 and launchers.hides_neighbours_gpus():
+            report(
+                "warning",
+                "srun --gpus-per-task shows each rank only its own GPU. NCCL then cannot reach the other "
+                'GPUs of the node, and may run slowly or fail with "Cuda failure 101". Use --gpus-per-node.',
+            )
         index = 0
     if index >= count:
         raise GradhooksError(

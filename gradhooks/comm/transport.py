@@ -36,14 +36,8 @@ class Transport(ABC):
     """A hint about the running job: when this rank launched it, if it has more of backward to compute."""
     measuring = False
     """Whether the running job's time is taken for the link's. It is the same on all ranks."""
-
-    def can_average(self, dtype: torch.dtype) -> bool:
-        """Whether `average` is at hand for this dtype, and cannot overflow."""
-        return False
-
-    def average(self, tensor: torch.Tensor) -> None:
-        """Like `all_reduce`, but leave the mean."""
-        raise NotImplementedError
+    was_captured = False
+    """Whether a CUDA graph has recorded one of its collectives."""
 
     def close(self) -> None:  # noqa: B027
         """Give up connections and threads."""

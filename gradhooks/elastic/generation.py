@@ -13,6 +13,8 @@ import torch.distributed as dist
 
 from gradhooks._torch import distributed as backends
 from gradhooks._torch.capture import hidden_from_dynamo
+from gradhooks._torch.nccl import group_arguments
+from gradhooks.comm.communicator import interrupt_together
 from gradhooks.comm.severing import Sockets
 from gradhooks.comm.waits import Fault
 from gradhooks.config.schema import WatchdogConfig
@@ -34,6 +36,7 @@ class Generation:
         self.view, self.rank = view, rank
         self.is_formed = self.is_aborted = False
         self._reducer: GroupReducer | None = None
+        self._device: torch.device | None = None
         self._is_stopped = self._has_unconfirmed = False
         self._group_sockets, self._store_sockets = Sockets(), Sockets()
         self._lock, self._thread = threading.Lock(), threading.get_ident()
@@ -60,13 +63,19 @@ class Generation:
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), TORCHELASTIC_USE_AGENT_STORE="True")
         os.environ[GENERATION_VARIABLE] = str(self.view.generation)
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # or torch would abort, or end the process
+        # After a NCCL error torch's watchdog sleeps for four times this, and closing the group waits for it.
+        os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "100")
+        self._device = device
         with self._store_sockets.noting():
             store = dist.PrefixStore(f"generation/{self.view.generation}", open_store())
         hook, timeout = sys.excepthook, timedelta(seconds=connect_seconds(world) / _GLOO_TIMEOUTS)
+        arguments = group_arguments(backend, device, connect_later=True)
         try:
             _await_all(store, world)
             with self._group_sockets.noting():
-                dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
+                dist.init_process_group(
+                    backend, store=store, rank=rank, world_size=world, timeout=timeout, **arguments
+                )
         except RuntimeError as error:
             raise RankLostError(f"the ranks could not form a process group: {error}") from error
         finally:
@@ -102,8 +111,8 @@ class Generation:
             if not self.is_formed:
                 self._store_sockets.sever()
             if self._reducer is not None:
-                self._reducer.comm.interrupt()
-                backends.abort_groups()
+                comms = [reducer.comm for reducer in GroupReducer.every()]
+                interrupt_together(comms, with_torchs_groups=True, device=self._device)
 
     def close(self) -> None:
         self.abort()

@@ -74,7 +74,7 @@ class PublishedState:
     def _leave_the_loops_streams(self, stack: ExitStack) -> None:
         """They may be waiting in a collective for the very rank that is asking."""
         for device, written in self._written.items():
-            stack.enter_context(relaxed_capture())
+            stack.enter_context(relaxed_capture(device.index))
             stream = _reading_stream(device)
             if written is not None:
                 stream.wait_event(written)  # protects the state, which the step's kernels are still writing

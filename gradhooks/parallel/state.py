@@ -108,6 +108,11 @@ class WrapperState:
     def check_can_move(self) -> None:
         if self._stepped_in_backward:
             raise UnsupportedError("a lost rank could leave an optimizer that steps in backward half done")
+        if self.local is not None and self.local.comm.was_captured:
+            raise UnsupportedError(
+                "a CUDA graph has captured this job's gradient reduction, so the job cannot be elastic: the "
+                "graph would keep the connections of ranks that have left"
+            )
         if self.has_buffer_hook or (self.local is not None and self.local.comm_hook is not None):
             raise UnsupportedError(
                 "a communication hook has state that belongs to one process group, so it cannot be elastic. "

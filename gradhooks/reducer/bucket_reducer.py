@@ -7,6 +7,7 @@ from time import monotonic
 
 import torch
 
+from gradhooks._torch.autograd import foreach_mul
 from gradhooks.buckets.buffer import as_real
 from gradhooks.buckets.layout import Bucket, Kind, Layout
 from gradhooks.codecs import Codec, Payload
@@ -31,16 +32,15 @@ class BucketReducer:
         self.codec, self.comm_hook = codec, comm_hook
         self.is_plain = codec is None and comm_hook is None
         self._comm, self._channels, self._parameters = comm, channels, parameters
+        # Dividing before the sum keeps float16 from overflowing. A communication hook divides for itself.
+        self.scale = 1.0 if comm_hook else 1 / comm.world
         self.measuring = False  # the planner times this step's transfers
         self._warm: set[tuple[Kind, int]] = set()
 
     def use(self, layout: Layout, queue: Sequence[Bucket], special: Mapping[Bucket, AllReduce]) -> None:
         """Collective, between passes. The buckets in `special` are summed in their own way."""
         self._layout, self._last, self._special = layout, queue[-1] if queue else None, special
-        self._averaged = {kind for kind in layout.sizes if self._can_average(kind)}
-        # Dividing before the sum keeps float16 from overflowing. A communication hook divides for itself.
-        share = 1.0 if self.comm_hook else 1 / self._comm.world
-        self.scales = {kind: 1.0 if kind in self._averaged else share for kind in layout.sizes}
+        self._undivided: dict[Bucket, tuple[torch.Tensor, list[torch.Tensor]]] = {}
         self._payloads: dict[Bucket, tuple[torch.Tensor, Payload]] = {}
         self._transport_of = self._share_out(queue)
         self._warm_up(queue)
@@ -61,13 +61,15 @@ class BucketReducer:
 
     def release(self) -> None:
         """Let go of the parameters and the memory. Zeros can still be sent, to match the peers."""
-        self._parameters, self._payloads = [], {}
+        self._parameters, self._payloads, self._undivided = [], {}, {}
 
     def _reduce(
         self, bucket: Bucket, memory: torch.Tensor, busy_since: float | None, transport: Transport
     ) -> float | None:
         transport.busy_since, transport.measuring = busy_since, self.measuring
         try:
+            if bucket.undivided and self.scale != 1:
+                self._divide_small_gradients(bucket, memory)
             if self.is_plain:
                 return self._all_reduce(bucket, as_real(memory), transport)
             with torch.no_grad(), torch.autocast(memory.device.type, enabled=False):
@@ -82,11 +84,14 @@ class BucketReducer:
     def _all_reduce(self, bucket: Bucket, values: torch.Tensor, transport: Transport) -> float | None:
         if bucket in self._special:
             return self._special[bucket](transport, values)
-        (transport.average if bucket.kind in self._averaged else transport.all_reduce)(values)
+        transport.all_reduce(values)
         return None
 
-    def _can_average(self, kind: Kind) -> bool:
-        return self.is_plain and self._channels[kind.device].transports[0].can_average(kind.dtype)
+    def _divide_small_gradients(self, bucket: Bucket, memory: torch.Tensor) -> None:
+        """This runs on the communication stream, so that backward's own stream makes no second pass."""
+        if self._undivided.get(bucket, (None,))[0] is not memory:
+            self._undivided[bucket] = memory, [memory[part] for part in bucket.undivided]
+        foreach_mul(self._undivided[bucket][1], self.scale)
 
     def _cached_payload(self, bucket: Bucket, memory: torch.Tensor) -> Payload:
         if self._payloads.get(bucket, (None,))[0] is not memory:

@@ -16,6 +16,8 @@ def check_capturable(replica: Replica, joining: bool) -> None:
 def _obstacle(replica: Replica, joining: bool) -> str | None:
     if joining:
         return "inside join(), the ranks decide in each step who takes part"
+    if replica.comm.waits.is_recoverable:
+        return "the job is elastic, and a graph would keep the connections of ranks that have left"
     if replica.stale:
         return "the model has changed since the last step. Run two steps before capturing"
     reducer, codec = replica.reducer, replica.reducer.bucket_reducer.codec

@@ -19,7 +19,7 @@ from gradhooks._torch.autograd import in_backward
 from gradhooks._torch.capture import never_compiled
 from gradhooks._torch.ddp import compiled_autograd_is_on
 from gradhooks._torch.distributed import on_destroy
-from gradhooks.comm.communicator import Communicator
+from gradhooks.comm.communicator import Communicator, interrupt_together
 from gradhooks.config.schema import WatchdogConfig
 from gradhooks.errors import GradhooksError, UnsupportedError, ending_error
 from gradhooks.health.watchdog import Watchdog
@@ -85,6 +85,11 @@ class GroupReducer:
         return None if group is None else _reducers.get(group)
 
     @staticmethod
+    def every() -> list["GroupReducer"]:
+        """Those of all groups. Any thread may ask."""
+        return [each for key in _reducers.keyrefs() if (each := GroupReducer.find(key())) and not each.closed]
+
+    @staticmethod
     def register(
         group: dist.ProcessGroup, config: WatchdogConfig, recoverable: bool = False
     ) -> "GroupReducer":
@@ -138,9 +143,14 @@ class GroupReducer:
         self.closed = True
         error = ending_error()
         if not error:
-            with suppress(GradhooksError):  # a peer needs this rank's part of the last gather
+            with suppress(RuntimeError):  # a peer needs this rank's part of the last gather
                 self.await_weights()
-        self._watchdog.say_farewell(error)
+                self.comm.await_devices()
+        # A script that cleans up in `finally` is handling the error that its peers will want to hear of.
+        handled = None if isinstance(sys.exception(), SystemExit) else sys.exception()
+        self._watchdog.say_farewell(error or handled)
+        if error:
+            interrupt_together([each.comm for each in (self, *self.every())], with_torchs_groups=True)
         self.comm.abort() if error or self.comm.waits.fault else self.comm.close()
         self._watchdog.close()
         for replica in self._replicas.values():

@@ -41,7 +41,7 @@ class ModuleBackward:
         spent = review.optimizer_steps > 0 and self._placed.found_views
         self.origins = [origin_of(replica, spent)] if in_backward else []
         self._packer = Packer(
-            reducer.buffer, reducer.shards, reducer.bucket_reducer.scales, reducer.channels, review.look
+            reducer.buffer, reducer.shards, reducer.bucket_reducer.scale, reducer.channels, review.look
         )
         for bucket in reducer.queue if queue.sent_as_zeros else ():
             if bucket in queue.sent_as_zeros:

@@ -1,5 +1,6 @@
 """Threads and connections end with the process group, and a communicator can start afresh."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -120,3 +121,63 @@ def _delete_at_once(rank, world, device):
 
 def test_a_wrapper_goes_when_it_is_deleted_though_autograds_thread_may_lag(run_on):
     assert run_on(2, _delete_at_once) == [0, 0]
+
+
+class SlowSGD(torch.optim.SGD):
+    def step(self):
+        time.sleep(0.3 * dist.get_rank())
+        super().step()
+
+
+def _destroy_while_gathering(rank, world, device, when):
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(600, 600), torch.nn.Linear(600, 600)).to(device)
+    twin, x = copy.deepcopy(net), torch.randn(2, 600).to(device)
+    config = {"optimizer": {"shard": True, "overlap": True, "trust_elementwise": ["SlowSGD"]}}
+    for model, kind in ((twin, torch.optim.SGD), (gradhooks.DataParallel(net, config=config), SlowSGD)):
+        optimizer = kind(model.parameters(), 0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    try:
+        raise StopIteration("early stopping")
+    except StopIteration as error:
+        sys.last_value = error if when == "after a notebook's error" else None
+        if when == "in except":
+            dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    torch.testing.assert_close(net.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("when", ["in except", "after a notebook's error"])
+def test_an_error_that_does_not_end_the_process_aborts_no_transfer(device, when):
+    with Ranks(2, gpu_env(2) if device == "cuda" else {}, once=True) as ranks:
+        ranks.run(_destroy_while_gathering, device, when)
+
+
+ENDING = """
+import atexit, multiprocessing.util, runpy, sys
+ending_error = runpy.run_path(sys.argv[1])["ending_error"]
+def say():
+    print(repr(ending_error()))
+def child():
+    multiprocessing.util.Finalize(None, say, exitpriority=1)
+    raise KeyError(1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("atexit.register(say); raise KeyError(1)", "KeyError(1)"),
+        ("atexit.register(say); sys.exit(3)", "None"),
+        ("try: raise KeyError(1)\nexcept KeyError: say()", "None"),
+        ("atexit.register(say); import code; code.InteractiveInterpreter().runsource('1 / 0')", "None"),
+        ("multiprocessing.get_context('fork').Process(target=child).start()", "KeyError(1)"),
+    ],
+)
+def test_only_an_uncaught_exception_ends_the_process(script, expected):
+    command = [sys.executable, "-c", ENDING + script, gradhooks.errors.__file__]
+    assert subprocess.run(command, capture_output=True, text=True, timeout=60).stdout.strip() == expected

@@ -2,7 +2,9 @@
 
 import os
 import socket
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
@@ -21,9 +23,12 @@ def test_half_of_torchruns_variables_is_an_error(monkeypatch):
     ("env", "address", "expected"),
     [
         ({"GLOO_SOCKET_IFNAME": "eth1,eth10", "NCCL_SOCKET_IFNAME": "ib"}, "127.0.1.1", "eth1"),
-        ({"NCCL_SOCKET_IFNAME": "bond,ib"}, "192.0.2.1", "ib0"),
+        ({"NCCL_SOCKET_IFNAME": "bond,ib"}, "192.0.2.1", "ib2"),
         ({"NCCL_SOCKET_IFNAME": "=eth10"}, "192.0.2.1", "eth10"),
         ({"NCCL_SOCKET_IFNAME": "^docker"}, "192.0.2.1", None),
+        ({"NCCL_SOCKET_IFNAME": "^eth"}, "192.0.2.1", "ib2"),
+        ({"NCCL_SOCKET_IFNAME": "^=eth1"}, "192.0.2.1", "eth10"),
+        ({"NCCL_SOCKET_IFNAME": "ib0"}, "127.0.1.1", "default0"),
         ({}, "127.0.1.1", "default0"),
     ],
 )
@@ -31,7 +36,16 @@ def test_the_interface_between_hosts(monkeypatch, env, address, expected):
     settings = {"GLOO_SOCKET_IFNAME": "", "NCCL_SOCKET_IFNAME": ""}
     for name, value in (settings | env).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(socket, "if_nameindex", lambda: list(enumerate(["lo", "eth1", "eth10", "ib0"])))
+    # ib0 is down, and ib1 has only the address that the kernel gives to every interface.
+    own = {"lo": "127.0.0.1", "eth1": "192.0.2.1", "eth10": "192.0.2.2", "ib0": "192.0.2.3", "ib1": "fe80::1"}
+    own["ib2"] = "192.0.2.4"
+    found = {
+        name: [SimpleNamespace(family=socket.AF_INET6 if ":" in each else socket.AF_INET, address=each)]
+        for name, each in own.items()
+    }
+    monkeypatch.setattr(socket, "if_nameindex", lambda: list(enumerate(own)))
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: found)
+    monkeypatch.setattr(psutil, "net_if_stats", lambda: {n: SimpleNamespace(isup=n != "ib0") for n in own})
     monkeypatch.setattr(socket, "gethostbyname", lambda name: address)
     monkeypatch.setattr(addresses, "_default_route", lambda: "default0")
     assert addresses.choose_interface() == expected
@@ -120,3 +134,21 @@ def test_gpus_that_torch_cannot_use_never_give_a_silent_cpu_run(monkeypatch, env
             gradhooks.init()
     else:
         assert startup._default_backend() == "gloo"
+
+
+@pytest.mark.parametrize(
+    ("more", "warns"),
+    [
+        ({"SLURM_GPUS_PER_TASK": "1"}, True),
+        ({"SLURM_TRES_PER_TASK": "cpu=8,gres/gpu=1"}, True),
+        ({"SLURM_TRES_PER_TASK": "cpu=8"}, False),
+        ({"SLURM_GPUS_PER_TASK": "1", "SLURM_STEP_TASKS_PER_NODE": "1(x7)"}, False),
+    ],
+)
+def test_srun_that_hides_the_neighbours_gpus_gets_a_warning(monkeypatch, caplog, more, warns):
+    variables_from(monkeypatch, SRUN | {"SLURM_NODEID": "0", "MASTER_ADDR": "192.0.2.1"} | more)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+    assert startup._claim_gpu() == torch.device("cuda", 0)
+    assert ("--gpus-per-node" in caplog.text) == warns

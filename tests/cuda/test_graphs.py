@@ -92,6 +92,25 @@ def test_a_split_embedding_is_captured(run_nccl):
     run_nccl(2, _with_a_split_table)
 
 
+def _ends_with_a_live_graph(rank, world):
+    trainer = Trainer(gradhooks.DataParallel(normed()), batch(rank, 0))
+    trainer.eager([batch(rank, 0)] * 2)
+    graph = trainer.capture()
+    trainer.replay(graph, [batch(rank, 1)])
+    with pytest.raises(gradhooks.UnsupportedError, match="cannot be elastic"):
+        trainer.model._gradhooks.check_can_move()
+    torch.distributed.destroy_process_group()
+    return trainer.model.module[2].weight.tolist()
+
+
+def test_the_job_ends_while_a_graph_that_captured_its_reduction_is_alive():
+    with Ranks(2, gpu_env(2), once=True) as ranks:
+        first, second = ranks.run(_ends_with_a_live_graph, timeout=40)
+        for process in ranks.processes:
+            process.join(20)
+        assert first == second and [process.exitcode for process in ranks.processes] == [0, 0]
+
+
 def _refused(rank, world):
     def refusal(config=None, steps=2, change=lambda net: None):
         trainer = Trainer(gradhooks.DataParallel(normed(), config=config), batch(rank, 0))

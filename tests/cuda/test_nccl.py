@@ -2,6 +2,8 @@
 
 import copy
 import os
+import pickle
+import socket
 import sys
 import time
 import warnings
@@ -29,7 +31,7 @@ def simulator():
 
 
 def backend_of(model):
-    return next(iter(model._replica().reducer.channels.values())).transports[0]._backend
+    return next(iter(model._replica().reducer.channels.values())).transports[0]._own.backend
 
 
 def syncing(net, x):
@@ -196,16 +198,13 @@ def _calls(rank, world, dtype, codec):
 @pytest.mark.parametrize(
     ("dtype", "codec", "expected"),
     [
-        (torch.float32, "none", {("AllReduce", "avg")}),
-        (torch.bfloat16, "none", {("AllReduce", "avg")}),
-        (torch.float16, "none", {("AllReduce", "sum")}),
+        (torch.float32, "none", {("AllReduce", "sum")}),
+        (torch.bfloat16, "none", {("AllReduce", "sum")}),
         (torch.float32, "fp16", {("AllReduce", "sum")}),
         (torch.float32, "int8", {("AlltoAll", None), ("AllGather", None)}),
     ],
 )
-def test_no_hook_makes_a_first_call_and_the_mean_is_nccls_where_that_is_safe(
-    run_nccl, dtype, codec, expected
-):
+def test_no_hook_makes_a_first_call_and_every_all_reduce_is_a_plain_sum(run_nccl, dtype, codec, expected):
     assert run_nccl(2, _calls, dtype, codec) == [(expected, [])] * 2
 
 
@@ -232,15 +231,88 @@ def _counts(rank, world, on_nonfinite):
 
 
 @only_simulated
-def test_a_bucket_costs_one_copy_and_one_collective_and_is_timed_only_on_sampled_steps(run_nccl):
-    assert run_nccl(2, _counts, "ignore") == [{(3, 3, 0)}] * 2
+def test_a_bucket_costs_a_copy_a_division_and_a_collective_and_is_timed_only_on_sampled_steps(run_nccl):
+    assert run_nccl(2, _counts, "ignore") == [{(6, 3, 0)}] * 2
 
 
 @only_simulated
 def test_the_nan_check_adds_three_kernels_to_a_bucket_and_never_syncs_the_host(run_nccl):
     for counts in run_nccl(2, _counts, "warn"):
-        assert min(counts) == (3 + 9, 3, 0)
+        assert min(counts) == (6 + 9, 3, 0)
         assert {count[1:] for count in counts} == {(3, 0)}
+
+
+def _writes(rank, world, dtype):
+    """The bytes that the wrapper writes on the compute stream in a step, as a share of the gradients'."""
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(8, 1100), nn.Linear(1100, 1100), nn.LayerNorm(1100), nn.Linear(1100, 8))
+    net, x = net.to("cuda", dtype), batch(rank, 0, device="cuda").to(dtype)
+
+    def written(model):
+        model.zero_grad()
+        before = simulator().counters()["default_writes"]
+        model(x).sum().backward()
+        return simulator().counters()["default_writes"] - before
+
+    bare = written(net)
+    expected = [parameter.grad / world for parameter in net.parameters()]
+    for mean in expected:
+        dist.all_reduce(mean)
+    model = gradhooks.DataParallel(net, config={"strategy": "single", "watchdog.on_nonfinite": "ignore"})
+    extra = min(written(model) - bare for _ in range(6))
+    assert_gradients(net, expected, atol=0, rtol=0)
+    return extra / sum(parameter.nbytes for parameter in net.parameters())
+
+
+@only_simulated
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_compute_stream_writes_each_gradient_once(run_nccl, dtype):
+    assert run_nccl(2, _writes, dtype) == [pytest.approx(1, abs=0.001)] * 2
+
+
+def _recorded(rank, world):
+    model = gradhooks.DataParallel(mlp().cuda(), config={"strategy": "single"})
+    train(model, rank, "cuda", 3)
+    torch.cuda.synchronize()
+    c10d, [bucket] = torch._C._distributed_c10d, model._replica().reducer.queue
+    is_hooked = getattr(dist.distributed_c10d._world, "pg_flight_recorder_hooks", None)
+    trace = pickle.loads(c10d._dump_fr_trace(backend="nccl2") if is_hooked else c10d._dump_nccl_trace())
+    ours = [entry for entry in trace["entries"] if entry["process_group"] == ("gradhooks-0", "gradhooks")]
+    return sum(
+        e["profiling_name"].endswith(":all_reduce") and e["input_sizes"] == [[bucket.stop]] for e in ours
+    )
+
+
+def test_flight_recorder_lists_our_collectives_under_a_name_of_their_own():
+    with Ranks(2, gpu_env(2) | {"TORCH_FR_BUFFER_SIZE": "100"}) as ranks:
+        assert ranks.run(_recorded) == [1 + 3] * 2  # the first call is made ahead of the steps
+
+
+def _on_a_later_gpu(rank, world, folder, port):
+    os.environ["LOCAL_RANK"] = str(3 - rank)
+    os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = "127.0.0.1", str(port)
+    dist.destroy_process_group()
+    device = gradhooks.init()
+    config = {"optimizer.shard": True, "telemetry.dir": str(folder)}
+    model = gradhooks.DataParallel(mlp().to(device), config=config)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(3):
+        assert_next_step_is_right(model, rank, world, device)
+        optimizer.step()
+        time.sleep(0.3 * rank)  # the watchdog's threads look at the device meanwhile
+    if rank == 0:
+        optimizer.state_dict()  # which a thread of the peer serves
+    dist.barrier(device_ids=[device.index])
+    dist.destroy_process_group()
+    return [index for index in range(4) if torch._C._cuda_hasPrimaryContext(index)]
+
+
+@only_simulated
+def test_a_rank_whose_gpu_is_not_its_number_trains_and_touches_no_other(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with Ranks(2, once=True) as ranks:
+        assert ranks.run(_on_a_later_gpu, tmp_path, port) == [[3], [2]]
 
 
 def _bucket_of_several_batches(rank, world):

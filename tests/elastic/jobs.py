@@ -98,7 +98,7 @@ def _rank(variables, words, output):
 class ForkedJob:
     """The real roster and store, with ranks that start at once. It needs no Ray, and replaces no rank."""
 
-    def __init__(self, folder, ranks, *words, device="cpu", config="", abort_after=30):
+    def __init__(self, folder, ranks, *words, device="cpu", config="", abort_after=30, env=None):
         self.logs, self.notes, self.changes, self.processes = Logs(folder), [], [], []
         self.roster = Roster(1, abort_after, 30, self.notes.append, self.changes.append)
         self._coordinator = Coordinator(self.roster, "127.0.0.1", "127.0.0.1")
@@ -110,6 +110,7 @@ class ForkedJob:
             port = probe.getsockname()[1]
         self._variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": ranks}
         self._variables |= {"GRADHOOKS_CONFIG": folder / "config.toml", "RES_OPTIONS": "attempts:0"}
+        self._variables |= env or {}
         for _ in range(ranks):
             self.add()
         self._thread = threading.Thread(target=self._drive)
@@ -127,7 +128,8 @@ class ForkedJob:
                 variables["CUDA_VISIBLE_DEVICES"] = ""
             else:
                 variables |= {name: value.format(rank=seat.number) for name, value in self._gpu.items()}
-                variables["LOCAL_RANK"] = int(variables["TEST_GPU"]) % 4
+                # A rank's GPU is not its number, as is usual once ranks have come and gone.
+                variables["LOCAL_RANK"] = 3 - seat.number % 4 if self._gpu["TEST_GPU"] != "0" else 0
             variables = {name: str(value) for name, value in variables.items()}
             output = self.logs.folder / f"{seat.number}.out"
             process = CONTEXT.Process(target=_rank, args=(variables, self._words, output))

@@ -32,6 +32,18 @@ def test_the_survivors_of_a_kill_go_on_in_their_processes(fork, logs, device, ra
     assert [[each["rank"] for each in change["left"]] for change in job.changes] == [[rank]]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("network", ["0", "1"], ids=["nvlink", "network"])
+def test_a_survivor_with_kernels_waiting_on_several_communicators_recovers(fork, logs, network):
+    orders = "--at=7:0:start_a_collective", "--at=7:1:kill_when_collective_waits", "--side-group"
+    job = fork(2, *orders, device="cuda", env={"CUDASIM_NETWORK": network}).finish()
+
+    logs.assert_undisturbed()
+    assert [end["pid"] for end in logs("ends")] == [job.processes[0].pid]
+    # torch's watchdog would sleep for a minute after the network's error.
+    assert logs("enters")[-1]["time"] - logs("acts")[-1]["time"] < 45
+
+
 def test_a_survivor_does_not_compute_the_rest_of_a_broken_backward(fork, logs, device):
     orders = "--at=7:0:await_a_loss_in_backward", "--at=7:1:kill_when_awaited"
     job = fork(2, *orders, device=device, config='strategy.name = "per_parameter"').finish()

@@ -126,7 +126,7 @@ class Table:
         assert self._packer is not None and self._bucket is not None
         packer, kind = self._packer, self._bucket.kind
         packer.add_gradient(self.number, kind)  # whatever earlier passes left in .grad
-        return packer.buffer.views[self.number], int(not packer.begin(self.number)), packer.scales[kind]
+        return packer.buffer.views[self.number], int(not packer.begin(self.number)), packer.scale
 
     def show(self, part: torch.Tensor) -> None:
         assert self._packer is not None

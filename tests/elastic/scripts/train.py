@@ -53,7 +53,14 @@ def parse():
     parser.add_argument("--norm", type=lambda name: getattr(nn, name))
     parser.add_argument("--at", action="append", default=[])
     parser.add_argument("--pace", type=float, default=0.03)
-    for flag in ("--gauges", "--bad-joiners", "--scaler", "--checkpoint", "--leave-to-a-newcomer"):
+    for flag in (
+        "--gauges",
+        "--bad-joiners",
+        "--scaler",
+        "--checkpoint",
+        "--leave-to-a-newcomer",
+        "--side-group",
+    ):
         parser.add_argument(flag, action="store_true")
     return parser.parse_args()
 
@@ -107,6 +114,9 @@ def main():
     def train():
         (folder / "began").touch()
         note("enters", **place(), device=device.type, **gauges(args))
+        if args.side_group:
+            SIDE_GROUPS[:] = [dist.new_group()]
+            dist.all_reduce(torch.ones(1, device=device), group=SIDE_GROUPS[-1])
         workers = {"num_workers": args.workers, "multiprocessing_context": "fork"} if args.workers else {}
         seen = []
         for number, (ids, x, y) in enumerate(DataLoader(data, batch_sampler=sampler, **workers), 1):
@@ -184,18 +194,33 @@ def _die_once_awaited():
     signal.raise_signal(signal.SIGKILL)
 
 
+def _die_once_a_collective_waits():
+    while not any(parse().folder.glob("*start_a_collective")):
+        time.sleep(0.01)
+    time.sleep(1)  # the peer launches its buckets meanwhile
+    signal.raise_signal(signal.SIGKILL)
+
+
 def _await_a_loss():
     waits = GroupReducer.find(dist.group.WORLD).comm.waits
     while waits.fault is None:
         time.sleep(0.01)
 
 
+def _start_a_collective_that_never_ends():
+    """On a group of its own, which the ranks that do not call this never use."""
+    dist.all_reduce(torch.ones(1, device="cuda"), group=SIDE_GROUPS[-1], async_op=True)
+
+
+SIDE_GROUPS = []
 ACTIONS = {
+    "start_a_collective": ("before", _start_a_collective_that_never_ends),
     "await_a_loss_in_backward": ("in backward", _await_a_loss),
     "kill_while_connecting": ("before", _die_in_the_next_connect),
     "kill": ("before", lambda: signal.raise_signal(signal.SIGKILL)),
     "kill_in_backward": ("in backward", lambda: signal.raise_signal(signal.SIGKILL)),
     "kill_when_awaited": ("in backward", _die_once_awaited),
+    "kill_when_collective_waits": ("before", _die_once_a_collective_waits),
     "kill_after_step": ("after", lambda: signal.raise_signal(signal.SIGKILL)),
     "freeze": ("before", lambda: signal.raise_signal(signal.SIGSTOP)),
     "freeze_after_step": ("after", lambda: signal.raise_signal(signal.SIGSTOP)),
