@@ -81,6 +81,9 @@ class Generation:
         finally:
             sys.excepthook = hook  # torch wraps it once more at each call
         group: Any = dist.group.WORLD
+        # torch would split the script's own groups off a group that is bound to a device. Those then share a
+        # lock with it, and cannot be aborted together.
+        group.bound_device_id = None
         store.set_timeout(timedelta(seconds=config.abort_after + _BACKSTOP))
         backends.set_group_timeout(group, config.abort_after + _BACKSTOP)
         with self._lock:
