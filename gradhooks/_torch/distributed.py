@@ -20,15 +20,15 @@ AllgatherOptions = private("torch._C._distributed_c10d:AllgatherOptions")
 _GlooOptions = private("torch.distributed:ProcessGroupGloo._Options")
 
 # The watchdog decides when a wait has been too long, and can say why.
-_NO_TIMEOUT = timedelta(days=20)
+NO_TIMEOUT = timedelta(days=20)
 
 
 def gloo_backend(store: dist.Store, rank: int, world: int, interface: str | None = None) -> Backend:
     gloo: Any = dist.ProcessGroupGloo
     if interface is None:
-        return gloo(store, rank, world, _NO_TIMEOUT)
+        return gloo(store, rank, world, NO_TIMEOUT)
     options = _GlooOptions()
-    options._timeout, options._devices = _NO_TIMEOUT, [gloo.create_device(interface=interface)]
+    options._timeout, options._devices = NO_TIMEOUT, [gloo.create_device(interface=interface)]
     return gloo(store, rank, world, options)
 
 
@@ -52,7 +52,7 @@ def discard_groups() -> None:
 
 
 def as_timeout(seconds: float) -> timedelta:
-    return timedelta(seconds=min(seconds, _NO_TIMEOUT.total_seconds()))
+    return timedelta(seconds=min(seconds, NO_TIMEOUT.total_seconds()))
 
 
 class _Ranks(dict[int, int]):

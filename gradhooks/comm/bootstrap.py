@@ -1,12 +1,13 @@
-"""Connect the control plane, with nothing but the job's store to go by."""
+"""Connect each rank to a few of its peers, with nothing but the job's store to go by."""
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
+from gradhooks.comm import descriptors
 from gradhooks.comm.addresses import LOOPBACK, choose_interface, host_id, own_address
 from gradhooks.comm.exchange import hops
 from gradhooks.comm.handshake import Handshake, PeerAddress
@@ -19,10 +20,12 @@ _CONNECT_SECONDS = 30.0
 _WHAT = "its peers to connect"
 
 
-def connect(store: dist.Store, rank: int, members: Members, waits: Waits) -> Mesh:
-    """Collective. Each rank connects only to the 2 log(world) peers that it meets in a round."""
-    peers = sorted({peer for hop in hops(rank, len(members)) for peer in hop})
+def connect(store: dist.Store, rank: int, members: Members, waits: Waits, wanted: Iterable[int] = ()) -> Mesh:
+    """Collective. Connect to the `wanted` ranks, or by default to the few that a control round meets."""
+    peers = sorted(set(wanted) or {peer for hop in hops(rank, len(members)) for peer in hop})
     lower, higher = [peer for peer in peers if peer < rank], [peer for peer in peers if peer > rank]
+    if problem := descriptors.make_room(len(peers) + bool(higher), spare=1):
+        waits.fail(Fault(GradhooksError, problem, [members[rank]]))
     _write(store, f"host/{rank}", host_id(), waits)
     with Handshake(rank, peers) as handshake:
         try:

@@ -16,14 +16,15 @@ import torch.distributed as dist
 
 from gradhooks._torch import distributed as backends
 from gradhooks._torch.nccl import OwnBackend, abort_together, group_aborts
-from gradhooks.comm import bootstrap
+from gradhooks.comm import bootstrap, descriptors
 from gradhooks.comm.addresses import choose_interface, host_id, machine_id
 from gradhooks.comm.collective import Gloo, Nccl
 from gradhooks.comm.control import ControlPlane
 from gradhooks.comm.cpu.channels import CpuChannels
+from gradhooks.comm.cpu.tcp.ring import Ring, ring_neighbours
 from gradhooks.comm.cuda_stream import CudaStream
 from gradhooks.comm.exchange import Traffic
-from gradhooks.comm.severing import Sockets
+from gradhooks.comm.severing import Sockets, made_by_gloo
 from gradhooks.comm.state_server import StateServer
 from gradhooks.comm.stream import Channel, CommStream
 from gradhooks.comm.transport import Transport
@@ -140,13 +141,12 @@ class Communicator:
             self._cpu_channels().for_broadcast(nbytes) if device.type == "cpu" else self._cuda_channel(device)
         )
 
-    def serve_state(self, patience: float) -> None:
-        """Collective. From now on a rank can read what its peers publish, for `patience` seconds at most."""
+    def serve_state(self) -> None:
+        """Collective. From now on a rank can read what its peers publish."""
         if self.state_server is None:
             self.state_server = StateServer(self.rank, self.members, self.waits, self._progress)
             address = self.state_server.listen(on_loopback=len(self.hosts) == 1)
             self.state_server.meet(self.control.all_gather_object("connecting", address))
-        self.state_server.patience = patience
 
     def _progress(self) -> list[int]:
         return [self.traffic.rounds, self.issued()]
@@ -209,14 +209,27 @@ class Communicator:
         tried = "gloo" in self._backend_names or len(self.hosts) == 1 or os.environ.get("GLOO_SOCKET_IFNAME")
         store, interface = dist.PrefixStore(name, self.store), None if tried else choose_interface()
         make = partial(backends.gloo_backend, store, ranks.index(self.rank), len(ranks), interface)
-        with self._gloo_sockets.noting() if self.waits.is_recoverable else nullcontext():
+        if problem := descriptors.make_room(len(ranks), descriptors.SPARE):
+            self.waits.fail(Fault(GradhooksError, problem, [self.global_rank]))
+            self.waits.raise_fault()
+        with (
+            self._gloo_sockets.noting(made_by_gloo(backends.NO_TIMEOUT))
+            if self.waits.is_recoverable
+            else nullcontext()
+        ):
             backend = self._connect_backend(make, "its peers to connect")
         return self.own(Gloo(backend, self.waits.stopped))
+
+    def ring(self) -> Ring:
+        """Collective."""
+        store, peers = dist.PrefixStore("ring", self.store), ring_neighbours(self.rank, self.world)
+        mesh = bootstrap.connect(store, self.rank, self.members, self.waits, peers)
+        return self.own(Ring(self.rank, self.world, mesh))
 
     def _cpu_channels(self) -> CpuChannels:
         if self._cpu is None:
             self._cpu = CpuChannels(self)
-            self.streams.append(self._cpu.collective.stream)
+            self.streams.append(self._cpu.stream)
         return self._cpu
 
     def _cuda_channel(self, device: torch.device) -> Channel:

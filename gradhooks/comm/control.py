@@ -18,6 +18,7 @@ from gradhooks.errors import GradhooksError, Members, MismatchError
 Merge = Callable[[Any, Any], Any]
 _Value = TypeVar("_Value")
 _OFFER = "a forward"
+_ABSENCES = Excuse.ELSEWHERE, Excuse.WENT_ON
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -89,10 +90,10 @@ class ControlPlane:
         A forward uses this, since a rank may run one alone. If the peers turn out to be somewhere else, the
         call returns and the offer stays open, to be settled before this rank's next round or backward.
         """
-        if self._excused_at == self._issued() or not self._settle_offer(tuple(Excuse)):
+        if self._excused_at == self._issued() or not self._settle_offer(_ABSENCES):
             return
         self._offer = _Offer(self._enter(_OFFER, terms, _same_or_none), action)
-        self._settle_offer(tuple(Excuse))
+        self._settle_offer(_ABSENCES)
 
     def before_backward(self) -> None:
         """An open offer's collectives must come before this backward's, if the peers take it up."""

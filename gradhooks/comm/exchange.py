@@ -1,7 +1,8 @@
 """One round on the wire: every rank ends with the merge of all ranks' messages, in log2(world) hops.
 
 In hop k a rank sends what it has merged so far to the rank 2**k above it, and hears from the one 2**k below.
-Unless the world is a power of two, some messages arrive twice, so merging one again must change nothing.
+Some messages arrive twice that way, so merging one again must change nothing. If the world is a power of two,
+ranks swap in pairs instead, which takes half as many connections.
 """
 
 import struct
@@ -16,6 +17,8 @@ _LENGTH = struct.Struct("!Q")
 def hops(rank: int, world: int) -> list[tuple[int, int]]:
     """For each hop, the rank to send to and the rank to hear from."""
     distances = [1 << hop for hop in range((world - 1).bit_length())]
+    if world.bit_count() == 1:
+        return [(rank ^ distance, rank ^ distance) for distance in distances]
     return [((rank + distance) % world, (rank - distance) % world) for distance in distances]
 
 

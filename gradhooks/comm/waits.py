@@ -31,18 +31,21 @@ class Fault:
 
 
 class Excuse(Enum):
-    """Why the peers will not answer an offer now. See `ControlPlane.offer`."""
+    """Why a wait for peers may end without them. See `ControlPlane.offer`."""
 
     ELSEWHERE = auto()
     """One has left, or waits for this rank in a collective of the user's. It may still come."""
     WENT_ON = auto()
     """One has begun its backward, so it will never make this offer."""
+    PASSED = auto()
+    """The one rank that is awaited has left, or is further on in the script than this one."""
 
 
 @dataclass(eq=False)
 class Wait:
     what: str
     accepts: tuple[Excuse, ...] = ()
+    peer: int | None = None  # the global rank that is awaited, if it is only one
     since: float = field(default_factory=time.monotonic)
     broken: str | None = None  # the error of a connection that failed
     excuse: Excuse | None = None  # one that it accepts, once the watchdog has found it
@@ -58,11 +61,15 @@ class Waits:
         self._lock = threading.RLock()
 
     def until(
-        self, done: Callable[[float], bool], what: str, accepts: tuple[Excuse, ...] = ()
+        self,
+        done: Callable[[float], bool],
+        what: str,
+        accepts: tuple[Excuse, ...] = (),
+        peer: int | None = None,
     ) -> Excuse | None:
         """Call `done(seconds)` until it is true or there is an excuse, or raise why it never will be."""
         self.raise_fault()
-        wait = self.current = Wait(what, accepts)
+        wait = self.current = Wait(what, accepts, peer)
         try:
             while wait.excuse is None:
                 try:

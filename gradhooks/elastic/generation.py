@@ -15,7 +15,7 @@ from gradhooks._torch import distributed as backends
 from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks._torch.nccl import group_arguments
 from gradhooks.comm.communicator import interrupt_together
-from gradhooks.comm.severing import Sockets
+from gradhooks.comm.severing import Sockets, connected_to, made_by_gloo
 from gradhooks.comm.waits import Fault
 from gradhooks.config.schema import WatchdogConfig
 from gradhooks.elastic.protocol import View, connect_seconds
@@ -53,6 +53,7 @@ class Generation:
     def form(
         self,
         open_store: Callable[[], dist.Store],
+        store_port: int,
         backend: str,
         device: torch.device,
         config: WatchdogConfig,
@@ -66,13 +67,13 @@ class Generation:
         # After a NCCL error torch's watchdog sleeps for four times this, and closing the group waits for it.
         os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "100")
         self._device = device
-        with self._store_sockets.noting():
+        with self._store_sockets.noting(connected_to(store_port)):
             store = dist.PrefixStore(f"generation/{self.view.generation}", open_store())
         hook, timeout = sys.excepthook, timedelta(seconds=connect_seconds(world) / _GLOO_TIMEOUTS)
         arguments = group_arguments(backend, device, connect_later=True)
         try:
             _await_all(store, world)
-            with self._group_sockets.noting():
+            with self._group_sockets.noting(made_by_gloo(timeout), connected_to(store_port)):
                 dist.init_process_group(
                     backend, store=store, rank=rank, world_size=world, timeout=timeout, **arguments
                 )

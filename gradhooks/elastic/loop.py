@@ -20,6 +20,7 @@ from gradhooks.elastic.progress import Pause, Progress
 from gradhooks.elastic.protocol import NO_STATE, Cause, View
 from gradhooks.elastic.state import State
 from gradhooks.errors import RankLostError, UnsupportedError
+from gradhooks.health.limits import shared_limits
 from gradhooks.parallel.state import WrapperState
 from gradhooks.reducer.group import GroupReducer
 from gradhooks.telemetry.recorder import JOINING_VARIABLE
@@ -59,7 +60,9 @@ class _Job:
         self._state, self._progress = state, progress
         self._wrappers = _wrappers()
         state.check_can_move(self._wrappers)
-        self._config = (self._wrappers[0].config if self._wrappers else load(None)).watchdog
+        self._config = shared_limits(
+            [each.config.watchdog for each in self._wrappers] or [load(None).watchdog]
+        )
         self._backend = dist.get_backend_config() if dist.get_backend() == "undefined" else dist.get_backend()
         devices = (p.device for each in state.optimizers for g in each.param_groups for p in g["params"])
         self._gpus = [device for device in dict.fromkeys(devices) if device.type == "cuda"]
@@ -104,7 +107,9 @@ class _Job:
         self._release_wrappers()
         backends.discard_groups()  # the script's first, if that is still there
         view, progress = generation.view, self._progress
-        generation.form(member.open_store, self._backend, self._device, self._config, progress)
+        generation.form(
+            member.open_store, member.store_port, self._backend, self._device, self._config, progress
+        )
         comm = generation.reducer.comm
         for wrapper in self._wrappers:
             wrapper.join_default_group()

@@ -28,6 +28,7 @@ class Member:
     def __init__(self, progress: Progress) -> None:
         self.number = int(os.environ[protocol.MEMBER_VARIABLE])
         self._address, self._progress = os.environ[protocol.STORE_VARIABLE].rpartition(":"), progress
+        self.store_port = int(self._address[2])
         self._store = self.open_store()
         self._view, self._verdict = View(), Verdict.STAY
         self._status = self._published = Status()
@@ -39,7 +40,7 @@ class Member:
         self._thread.start()
 
     def open_store(self) -> dist.Store:
-        return dist.TCPStore(self._address[0], int(self._address[2]), timeout=_STORE_TIMEOUT)
+        return dist.TCPStore(self._address[0], self.store_port, timeout=_STORE_TIMEOUT)
 
     def report(self, **fields: Any) -> None:
         with self._changed:

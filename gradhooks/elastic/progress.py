@@ -92,6 +92,7 @@ class Progress:
 
     def backward_ended(self, pause: bool) -> None:
         self._is_reduced = True
+        self._state.modes.backward_ended()
         if pause and self._pause_after is None:
             self._pause_after = self.steps
 
@@ -129,6 +130,7 @@ class Progress:
         self.steps += 1
         self.settled = self._is_stepping = self._is_reduced = False
         self.has_stepped = True
+        self._state.modes.step_ended()
         for sampler in self._samplers:
             sampler.advance()
         for schedule in self._schedules:

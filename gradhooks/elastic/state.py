@@ -14,6 +14,7 @@ from gradhooks._torch.dtensor import is_dtensor
 from gradhooks._torch.optim import forget_scaled_step
 from gradhooks.comm.broadcast import broadcast, chunks
 from gradhooks.comm.communicator import Communicator
+from gradhooks.elastic.modes import TrainingModes
 from gradhooks.elastic.sampler import BatchSampler
 from gradhooks.errors import MismatchError, UnsupportedError
 from gradhooks.parallel import DataParallel
@@ -22,6 +23,7 @@ from gradhooks.parallel.state import WrapperState
 _Kind = TypeVar("_Kind")
 _Form = tuple[torch.Size, tuple[int, ...], torch.dtype, bool]  # shape, strides, dtype, whether on a GPU
 _TOPIC = "sharing the state of elastic.run"
+_MODES = "the training modes"  # which is no keyword that a script could pass
 _PICKLED_BYTES = 1024  # a CPU tensor up to this size travels inside the pickle
 _STAGED_BYTES = 64 << 20
 _FIXED_SIZE = "Give --nnodes one number, and resume from a checkpoint with --max-restarts."
@@ -40,6 +42,7 @@ class State:
             for name, each in sorted(objects.items())
         }
         self.optimizers = self.of_type(Optimizer)
+        self.modes = TrainingModes(self.of_type(torch.nn.Module))
         if self.of_type(BatchSampler) and not self.optimizers:
             raise UnsupportedError("elastic.run needs the optimizer too, since the sampler follows its steps")
 
@@ -104,10 +107,13 @@ class State:
             n: each for n, each in self._objects.items() if isinstance(each, torch.nn.Module | Optimizer)
         }
         small = {name: each for name, each in self._objects.items() if name not in large}
-        states = _send(comm, small, source, device, keeps_on=device)
+        states = _send(comm, small | {_MODES: self.modes}, source, device, keeps_on=device)
         if behind:  # in the host's memory, since the device may have no room for a second copy
             keeps_on = torch.device("cpu") if comm.rank in behind else None
             states = _send(comm, large, source, device, keeps_on) | states
+        if _MODES in states:
+            self.modes.load_state_dict(states.pop(_MODES))
+        self.modes.restore()
         for name in sorted(states, key=lambda name: not isinstance(self._objects[name], torch.nn.Module)):
             if isinstance(each := self._objects[name], Optimizer):
                 each.state.clear()  # frees the device's memory for the new one

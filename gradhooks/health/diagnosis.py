@@ -49,6 +49,15 @@ class Inquiry:
         """Whether one began its backward in place of entering the round that this rank is in."""
         return any(state.backward_after == self._mine.rounds - 1 for state in self._peers.values())
 
+    def has_passed(self, rank: int | None) -> bool:
+        """Whether that rank has begun a round, a backward or a collective that this one has not."""
+        state, mine = self._peers.get(-1 if rank is None else rank), self._mine
+        return state is not None and (
+            state.rounds > mine.rounds
+            or state.backward_after > mine.backward_after
+            or state.issued > mine.issued
+        )
+
     def fault(self, departed: Farewells, neighbours: Mapping[int, int], broken: str | None) -> Fault | None:
         """Why the wait can never end, if that is certain.
 

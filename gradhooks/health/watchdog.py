@@ -178,7 +178,10 @@ class Watchdog:
         inquiry = case.inquiry or Inquiry(comm.global_rank, comm.members, mine, now, self._patience)
         inquiry.update(surveyor.ask(inquiry.began, now), mine, now)
         case.inquiry = inquiry
-        if Excuse.WENT_ON in case.wait.accepts and inquiry.a_peer_went_on():
+        peer = case.wait.peer
+        if Excuse.PASSED in case.wait.accepts and (peer in self._departed or inquiry.has_passed(peer)):
+            case.wait.excuse = Excuse.PASSED
+        elif Excuse.WENT_ON in case.wait.accepts and inquiry.a_peer_went_on():
             case.wait.excuse = Excuse.WENT_ON
         elif Excuse.ELSEWHERE in case.wait.accepts and inquiry.blocked():
             case.wait.excuse = Excuse.ELSEWHERE
@@ -237,6 +240,9 @@ class Watchdog:
 
     def _judge(self, case: _Case, now: float) -> None:
         waited, broken, config = now - case.since, case.wait.broken, self._config
+        if self._store_lost and Excuse.PASSED in case.wait.accepts:
+            case.wait.excuse = Excuse.PASSED  # rank 0 has exited, and its store with it
+            return
         store_is_silent = self._store_lost or now - self._store_seen > self._patience
         certain = bool(broken or (case.work and waited > _GRACE))
         if self._store_lost and (fault := self._verdict_without_store(broken, certain)):

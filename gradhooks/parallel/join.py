@@ -60,7 +60,7 @@ class StandInHook(JoinHook):
         replica.drift.restart_count(replica.reducer.parameters)
         with plain_torch():
             broadcast(comm, [*replica.inventory.parameters.values(), *replica.synced_buffers()], root)
-            replica.buffer_sync.mark(replica.synced_buffers())
+            replica.buffer_sync.forget()
 
     def _refuse_sharding(self) -> None:
         if self._replica.config.optimizer.shard and self._replica.comm.world > 1:

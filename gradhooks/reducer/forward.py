@@ -42,19 +42,21 @@ def before_forward(replica: Replica, sync_buffers: bool, synchronised: bool, joi
         if replica.number is not None:
             replica.log.timeline.forward_began()
         # Inside `join`, some ranks run no forward.
-        if not joining and ((buffers and replica.buffer_sync.must_ask(buffers)) or replica.stale):
+        if joining:
+            _follow_root(replica, buffers)
+            return
+        if buffers or replica.stale:
             _offer(replica, buffers, follows_a_forward)
-        if buffers:
-            replica.buffer_sync.take_copy(buffers)
-        if not joining and not replica.stale:
+            replica.buffer_sync.take_copy(buffers)  # which is still there only if the peers were elsewhere
+        if not replica.stale:
             _watch_weights(replica, synchronised)
 
 
 def before_evaluation(replica: Replica) -> None:
-    """One rank may evaluate alone, so this calls no peer."""
+    """One rank may evaluate alone, so this makes no collective call."""
     if not replica.comm.is_capturing():
         with plain_torch():
-            replica.buffer_sync.take_copy(replica.synced_buffers())
+            _follow_root(replica, replica.synced_buffers())
 
 
 def after_forward(replica: Replica, output: Any, training: bool) -> Any:
@@ -79,6 +81,11 @@ def forward_ended(replica: Replica, synchronised: bool) -> None:
     replica.sync_pending = synchronised
     if replica.number is not None and not replica.comm.is_capturing():
         replica.log.timeline.forward_ended()
+
+
+def _follow_root(replica: Replica, buffers: list[torch.Tensor]) -> None:
+    if replica.number is not None:  # or else it is a copy that the peers do not know of
+        replica.buffer_sync.follow_root(buffers, f"buffers/{replica.number}")
 
 
 def _offer(replica: Replica, buffers: list[torch.Tensor], follows_a_forward: bool) -> None:

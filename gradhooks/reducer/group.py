@@ -22,6 +22,7 @@ from gradhooks._torch.distributed import on_destroy
 from gradhooks.comm.communicator import Communicator, interrupt_together
 from gradhooks.config.schema import WatchdogConfig
 from gradhooks.errors import GradhooksError, UnsupportedError, ending_error
+from gradhooks.health.limits import describe_conflict, shared_limits
 from gradhooks.health.watchdog import Watchdog
 from gradhooks.reducer import loop
 from gradhooks.reducer.backward_end import at_end_of_backward, end_in_order
@@ -31,6 +32,7 @@ from gradhooks.reducer.faults import EndTheJob
 from gradhooks.reducer.replica import Replica, Wrapper
 from gradhooks.reducer.schedule import Schedule
 from gradhooks.reducer.weighting import forget_failed_backward
+from gradhooks.telemetry import events
 from gradhooks.tracing import trace
 
 
@@ -109,6 +111,7 @@ class GroupReducer:
         self._join_hooks: list[weakref.ref[JoinState]] = []
         self._replicas: dict[int, Replica] = {}
         self._enlisted = 0
+        self._conflict: str | None = None  # between their settings, as last reported
         self._forward_thread = threading.get_ident()
         self._schedule = Schedule()
         self._pass: BackwardPass | None = None
@@ -128,8 +131,19 @@ class GroupReducer:
         """In the order in which they were made."""
         return [wrapper for replica in self._replicas.values() if (wrapper := replica.wrapper) is not None]
 
-    def configure(self, config: WatchdogConfig) -> None:
-        self._watchdog.configure(config)
+    def configure(self, asking: Replica | None = None) -> None:
+        """Give the watchdog the limits of the wrappers that exist. `asking` may not be enlisted yet."""
+        replicas = dict.fromkeys([*self._replicas.values(), *filter(None, [asking])])
+        configs = [wrapper.config.watchdog for each in replicas if (wrapper := each.wrapper) is not None]
+        if not configs:
+            return
+        conflict = describe_conflict(configs)
+        if conflict and conflict != self._conflict and self.comm.rank == 0:
+            events.report("warning", conflict)
+        self._conflict = conflict
+        self._watchdog.configure(limits := shared_limits(configs))
+        if self.comm.state_server is not None:
+            self.comm.state_server.patience = limits.abort_after
 
     def enlist(self, replica: Replica) -> int:
         self._replicas[self._enlisted] = replica
@@ -278,6 +292,8 @@ class GroupReducer:
                         self.follower.backward_ended(report.pause)
                     for number in report.deleted_on_all:
                         del self._replicas[number]
+                    if report.deleted_on_all:
+                        self.configure()
                     if len(self._replicas) > 1:
                         self._schedule.record(report.order)
 

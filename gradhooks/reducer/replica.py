@@ -16,7 +16,6 @@ from gradhooks._torch.ddp import plain_torch
 from gradhooks.comm.broadcast import broadcast
 from gradhooks.comm.communicator import Communicator
 from gradhooks.config import Config, to_dict
-from gradhooks.config.schema import WatchdogConfig
 from gradhooks.errors import GradhooksError, UnsupportedError
 from gradhooks.health.drift import DriftCheck
 from gradhooks.health.nonfinite import NonFiniteCheck
@@ -59,7 +58,7 @@ class Group(Protocol):
 
     def enlist(self, replica: "Replica") -> int: ...
 
-    def configure(self, config: WatchdogConfig) -> None: ...
+    def configure(self, asking: "Replica") -> None: ...
 
     def enter(self, replica: "Replica") -> None: ...
 
@@ -269,7 +268,7 @@ class Replica:
             del self.log
         self.deleted, self._unplanned, self._released = True, [], {}
         self.inventory = self._agreed = self.last_weighting = None
-        self.buffer_sync.mark([])
+        self.buffer_sync.forget()
 
     # Agreement.
 
@@ -289,9 +288,9 @@ class Replica:
         with plain_torch():
             agree(self.comm.control, partial(self._describe, wrapper, check))
             assert self.inventory is not None
-            self._group.configure(wrapper.config.watchdog)
             if wrapper.config.optimizer.shard and self.comm.world > 1:
-                self.comm.serve_state(wrapper.config.watchdog.abort_after)
+                self.comm.serve_state()
+            self._group.configure(self)
             if self.comm.state_server is not None:
                 self.comm.state_server.drop_outdated()
             set_gradient_dtypes(self.inventory.parameters.values(), wrapper.config.reduce_dtype is not None)
@@ -355,7 +354,8 @@ class Replica:
         if self.number is None:
             self.number = self._group.enlist(self)
             self.log = RunLog(self.comm, self.number, self._step_recorded)
-            self.buffer_sync.mark(self.synced_buffers())
+            if wrapper.init_sync and wrapper.init_sync_buffers:
+                self.buffer_sync.keep_copy(self.synced_buffers())
         self.log.describe(type(wrapper.module).__name__, config, *next(iter(reducer.channels.items())))
         self.log.plan(reducer.planner.plan, "the first plan", self.steps)
         planned = set(names)

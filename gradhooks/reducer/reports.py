@@ -90,7 +90,6 @@ class ModuleReport(NamedTuple):
     """The split embeddings that came whole on some rank."""
     frozen: Annotated[list[int], _union]
     buffers: Annotated[list[int], _union]
-    buffers_edited: Annotated[list[int], _union]
     optimizer_steps: Annotated[list[int], _union]
     weights: Annotated[list[int], _union]
     load: Annotated[list[float] | None, merge_loads]

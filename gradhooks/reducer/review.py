@@ -22,7 +22,6 @@ class Findings(TypedDict):
     """The fields of a `ModuleReport` that are only for the review."""
 
     frozen: list[int]
-    buffers_edited: list[int]
     optimizer_steps: list[int]
     weights: list[int]
     load: list[float] | None
@@ -33,7 +32,7 @@ class Findings(TypedDict):
 class Review:
     def __init__(self, replica: Replica, joining: bool, captured: bool) -> None:
         self._replica, self._reducer, self._timeline = replica, replica.reducer, replica.log.timeline
-        self._joining, self.captured = joining, captured
+        self.captured = captured
         planner, self._step = self._reducer.planner, replica.steps
         self.profiled = planner.profiling and not captured
         self.detailed = (planner.needs_sample or replica.log.wants_details(replica.steps)) and not captured
@@ -73,7 +72,6 @@ class Review:
             "checked": checked,
             "nonfinite": found,
             "frozen": [zlib.crc32(repr(self._frozen).encode())],
-            "buffers_edited": [] if self._joining or self.captured else [replica.buffer_sync.edit()],
             "optimizer_steps": [self.optimizer_steps if self._check_every else 0],
             "weights": [replica.drift.digest() if self._check_every else drift.NOT_READY],
             "load": load and list(load),
@@ -100,7 +98,6 @@ class Review:
         if self._details is not None and measured and reducer.planner.probing:
             self._probe(self._details)
         replica.log.catch_up(at_once=self.detailed or reducer.planner.awaits_samples)
-        replica.buffer_sync.review(report.buffers_edited)
         if len(report.frozen) > 1:
             self._compare_frozen()
         if drift.NOT_READY not in report.weights:

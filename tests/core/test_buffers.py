@@ -1,13 +1,15 @@
-"""Each forward gets rank 0's buffers, for one round and one broadcast a step."""
+"""Each forward gets rank 0's buffers, as under DDP, and a rank may still run one alone."""
 
-from unittest import mock
+import time
+from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import gradhooks
-from gradhooks.comm.stream import Channel
 
 
 class Scaled(nn.Module):
@@ -17,101 +19,114 @@ class Scaled(nn.Module):
         super().__init__()
         self.weight, self.rank, self.seen = nn.Parameter(torch.ones(())), rank, []
         self.register_buffer("value", torch.zeros(()))
+        self.register_buffer("mask", torch.ones(3, dtype=torch.bool))
 
-    def forward(self):
-        self.seen.append(self.value.item())
+    def forward(self, x=None):
+        self.seen.append((self.value.item(), self.mask.sum().item()))
         self.value.add_(1 + 100 * self.rank)
         return self.weight * 2
 
 
-def _train(rank, world, device, edit, steps=6):
-    """What each forward saw, and the rounds and broadcasts of the last step."""
+def _on(ranks, change):
+    return lambda net, rank: change(net, rank) if rank in ranks else None
+
+
+EDITS = {
+    "none": lambda net, rank: None,
+    "on all ranks": _on((0, 1), lambda net, rank: net.value.fill_(10 + rank)),
+    "on rank 0": _on((0,), lambda net, rank: net.mask[:1].zero_()),
+    "on rank 1": _on((1,), lambda net, rank: net.value.fill_(-5)),
+    "replaced on rank 0": _on((0,), lambda net, rank: setattr(net, "value", net.value + 10)),
+    "through .data on rank 0": _on((0,), lambda net, rank: net.value.data.add_(10)),
+    "through .data on rank 1": _on((1,), lambda net, rank: net.mask.data.zero_()),
+    "resized on all ranks": _on(
+        (0, 1), lambda net, rank: setattr(net, "mask", net.mask.new_ones(5) ^ bool(rank))
+    ),
+}
+
+
+def _seen(wrap, rank, device, edit, at, forward):
     net = Scaled(rank).to(device)
-    model = gradhooks.DataParallel(net, config={"strategy": "single"})
-    traffic = model._replica().comm.traffic
-    for step in range(steps):
-        edit(net, rank, step)
-        with mock.patch.object(Channel, "submit", autospec=True, side_effect=Channel.submit) as submit:
-            rounds = traffic.rounds
-            model().backward()
-        torch.get_device_module(device).synchronize()
-    return net.seen, traffic.rounds - rounds, sum("buffers" in call.args[2] for call in submit.call_args_list)
+    model = wrap(net)
+    with model.join() if forward == "in join" else nullcontext():
+        for step in range(4):
+            if step == at:
+                EDITS[edit](net, rank)
+            if step == at and forward == "evaluation":
+                with torch.no_grad():
+                    model(0), model(0)
+                break
+            model(0).backward()
+    return net.seen
 
 
-def untouched(net, rank, step):
-    pass
+def _beside_ddp(rank, world, device, forward):
+    for edit in EDITS:
+        for at in (0, 2):
+            ours, ddps = (
+                _seen(wrap, rank, device, edit, at, forward)
+                for wrap in (gradhooks.DataParallel, DistributedDataParallel)
+            )
+            assert ours == ddps, (edit, at, ours, ddps)
 
 
-def on_all_ranks_once(net, rank, step):
-    if step == 3:
-        net.value.fill_(10 + rank)
+@pytest.mark.parametrize("forward", ["training", "evaluation"])
+def test_every_forward_sees_what_it_would_under_ddp(run_on, forward):
+    run_on(2, _beside_ddp, forward)
 
 
-def on_rank_0_before_the_first_step(net, rank, step):
-    if (rank, step) == (0, 0):
-        net.value.fill_(10)
+def _in_join(rank, world, device):
+    """DDP takes the highest rank's buffers there, so the oracle is its loop outside `join`."""
+    for edit in EDITS:
+        ours = _seen(gradhooks.DataParallel, rank, device, edit, 2, "in join")
+        assert ours == _seen(DistributedDataParallel, rank, device, edit, 2, "training"), edit
 
 
-def on_rank_0_always(net, rank, step):
+def test_a_forward_inside_join_sees_rank_0s_edits_too(run_on):
+    run_on(2, _in_join)
+
+
+def _slow_edit(rank, world, device):
+    net = Scaled(rank).to(device)
+    net.register_buffer("table", torch.zeros(3 << 20, device=device))
+    model = gradhooks.DataParallel(net)
+    model().backward()
     if rank == 0:
-        net.value = net.value + 10
+        time.sleep(1)
+        net.table.data.fill_(2)
+    with torch.no_grad():
+        model()
+    return net.table.mean().item()
 
 
-def on_rank_1_once(net, rank, step):
-    if (rank, step) == (1, 3):
-        net.value.fill_(-5)
+def test_an_evaluation_waits_for_rank_0s_large_and_slow_edit(run_on):
+    assert run_on(2, _slow_edit) == [2, 2]
+
+
+def _evaluate_alone(rank, world, device, who, meanwhile, folder):
+    net = Scaled(rank).to(device)
+    model = gradhooks.DataParallel(net)
+    model().backward()
+    own = net.value.item()
+    if rank == who:
+        with torch.no_grad():
+            model()
+        (folder / "done").touch()
+    while meanwhile == "polls a file" and not (folder / "done").exists():
+        time.sleep(0.01)
+    if meanwhile == "is in a collective":
+        dist.all_reduce(torch.zeros(1, device=device))
+    model().backward()
+    return own, [value for value, _ in net.seen]
 
 
 @pytest.mark.parametrize(
-    ("edit", "seen", "rounds"),
+    ("who", "meanwhile", "seen"),
     [
-        (untouched, [0, 1, 2, 3, 4, 5], 1),
-        (on_all_ranks_once, [0, 1, 2, 10, 11, 12], 1),
-        (on_rank_0_before_the_first_step, [10, 11, 12, 13, 14, 15], 1),
-        (on_rank_0_always, [10, 21, 32, 43, 54, 65], 2),
+        (0, "polls a file", [[0, 1, 2], [0, 2]]),
+        (1, "is in a collective", [[0, 1], [0, 1, 1]]),
+        (1, "trains on", [[0, 1], [0, 1, 1]]),
     ],
 )
-def test_every_forward_sees_what_it_would_under_ddp(run_on, edit, seen, rounds):
-    assert run_on(2, _train, edit) == [(seen, rounds, rounds)] * 2
-
-
-def on_rank_0_later(net, rank, step):
-    if rank == 0 and step >= 3:
-        net.value.add_(10)
-
-
-def _warned(rank, world, device, edit):
-    with mock.patch("gradhooks.reducer.buffers.report") as report:
-        return _train(rank, world, device, edit)[0], report.call_count
-
-
-def test_a_change_on_rank_0_alone_is_late_once_and_says_so(run_on):
-    assert run_on(2, _warned, on_rank_0_later) == [([0, 1, 2, 13, 24, 35], 1), ([0, 1, 2, 3, 24, 35], 0)]
-
-
-def test_a_change_on_another_rank_alone_lasts_one_forward(run_on):
-    assert run_on(2, _warned, on_rank_1_once) == [([0, 1, 2, 3, 4, 5], 0), ([0, 1, 2, -5, 4, 5], 0)]
-
-
-def through_data(net, rank, step):
-    if step >= 2:
-        net.value.data.fill_(10 * step + rank)
-
-
-def test_a_change_through_data_is_never_undone(run_on):
-    (roots, warnings), (others, _) = run_on(2, _warned, through_data)
-    assert (roots, warnings) == ([0, 1, 20, 30, 40, 50], 1)
-    assert others[:3] == [0, 1, 21] and others[4:] == [40, 50]
-
-
-def _evaluate(rank, world, device):
-    model = gradhooks.DataParallel(Scaled(rank).to(device))
-    model().backward()
-    own = model.module.value.item()
-    with torch.no_grad():
-        model()
-    return own, model.module.seen[-1]
-
-
-def test_a_rank_keeps_its_own_values_until_its_next_forward(run_on):
-    assert run_on(2, _evaluate) == [(1, 1), (101, 1)]
+def test_a_rank_evaluates_alone_with_rank_0s_buffers(run_on, tmp_path, who, meanwhile, seen):
+    assert run_on(2, _evaluate_alone, who, meanwhile, tmp_path) == [(1, seen[0]), (101, seen[1])]

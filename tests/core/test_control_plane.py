@@ -77,7 +77,6 @@ def report_of(rank, absent):
         [],
         [0],
         [0],
-        [0],
         [rank % 2],
         [-1],
         None,
@@ -140,8 +139,8 @@ def _steady(rank, world, device):
     return traffic.rounds - before
 
 
-def test_checks_and_reviews_ride_in_the_one_round(run_on):
-    assert run_on(2, _steady) == [90, 90]
+def test_checks_and_reviews_ride_in_backwards_round_and_buffers_take_one_in_forward(run_on):
+    assert run_on(2, _steady) == [2 * 90] * 2
 
 
 @pytest.mark.parametrize("hosts", [{}, {"GRADHOOKS_HOST_ID": "{rank}"}])

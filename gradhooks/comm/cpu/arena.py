@@ -5,6 +5,7 @@ Peers reach it through /proc/<pid>/fd, which only the same user may do. The file
 before it is handed out, so a full /dev/shm is an error code here and never a bus error later.
 """
 
+import ctypes
 import mmap
 import os
 import threading
@@ -31,9 +32,13 @@ def _map(descriptor: int) -> mmap.mmap:
 
 
 def map_peer(pid: int, descriptor: int) -> torch.Tensor:
-    """The whole of another rank's arena, as bytes."""
-    with open(f"/proc/{pid}/fd/{descriptor}", "r+b", buffering=0) as file:
-        return torch.frombuffer(_map(file.fileno()), dtype=torch.uint8)
+    """The whole of another rank's arena, as bytes. torch's mapping holds no descriptor, unlike Python's."""
+    try:
+        memory = torch.from_file(f"/proc/{pid}/fd/{descriptor}", True, _SPAN, dtype=torch.uint8, device="cpu")
+    except RuntimeError as error:
+        raise OSError(str(error)) from error
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(_SPAN), mmap.MADV_DONTDUMP)
+    return memory
 
 
 class Arena:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from gradhooks.comm import descriptors
 from gradhooks.comm.cpu import arena
 from gradhooks.comm.cpu.shared_memory import Host, SharedMemory
 from gradhooks.comm.cpu.tcp.bootstrap import TcpBootstrap
@@ -24,54 +25,74 @@ _SMALL_BROADCAST_BYTES = 256 << 10
 
 
 class CpuChannels:
+    """Each transport takes a descriptor for every peer, so it is connected only once something needs it."""
+
     def __init__(self, comm: "Communicator") -> None:
         self._comm, self._tcp = comm, TcpBootstrap(comm)
         self._neighbours = next(ranks for ranks in comm.hosts if comm.rank in ranks)
-        transports = [comm.gloo(f"cpu-{index}", range(comm.world)) for index in range(_THREADS)]
-        self.collective = Channel(SideThreads(_THREADS, comm.waits), transports)
-        self._direct: Channel | None = None
+        shortage = comm.world > 1 and self._first_problem(
+            descriptors.make_room(comm.world, descriptors.SPARE)
+        )
+        if shortage and comm.rank == 0:
+            report("warning", f"gradients go round a ring of sockets, which is slow: {shortage}")
+        self._gloo: list[Transport] = [] if shortage else [comm.gloo("cpu-0", range(comm.world))]
+        self._ring = comm.ring() if shortage else None
+        self._direct: list[Transport] = []  # over TCP connections of our own
+        self.stream = SideThreads(_THREADS, comm.waits)
+        self._memory: arena.Arena | None = None  # from which those send
         self._most_bytes = 0
         self._shared: SharedMemory | str | None = None  # a string says why there is none
 
     def for_gradients(self, choice: str, nbytes: int) -> Channel:
         """`choice` is the config's `transport`."""
         comm = self._comm
+        if self._ring is not None:
+            return Channel(self.stream, [self._ring])
         if choice == "collective" or comm.world == 1:
-            return self.collective
-        direct = self._direct = self._direct or self._connect_directly()
+            return self._over_gloo()
         self._most_bytes = max(self._most_bytes, nbytes)
-        for transport in direct.transports:
-            if isinstance(transport, Tcp):
-                transport.limit_inboxes(max(int(self._most_bytes * _INBOX_SHARE), _LEAST_INBOX_BYTES))
+        self._connect_directly(1)
         if len(comm.hosts) == comm.world:
             if choice == "shared_memory":
                 raise ConfigError('transport = "shared_memory" needs ranks that share a host, and no two do')
-            return direct
+            return self._over_sockets()
         if self._shared is None:
-            self._shared = self._share_memory(direct.transports[0])
+            self._shared = self._share_memory((self._direct or self._gloo)[0])
         problem = self._shared if isinstance(self._shared, str) else self._lack_of_room(nbytes)
         if problem:
             if comm.rank == 0:
                 report(
                     "warning", f"gradients go through sockets, which is slower than shared memory: {problem}"
                 )
-            return direct
+            return self._over_sockets()
         assert isinstance(self._shared, SharedMemory)
-        return Channel(direct.stream, [self._shared])
+        return Channel(self.stream, [self._shared])
 
     def for_broadcast(self, nbytes: int) -> Channel:
         """A root that sends to each peer itself is quickest for few bytes, and a tree for many."""
-        return (self._direct if nbytes <= _SMALL_BROADCAST_BYTES else None) or self.collective
+        direct = self._direct if nbytes <= _SMALL_BROADCAST_BYTES else []
+        return Channel(self.stream, [self._ring or (direct or self._gloo)[0]])
 
-    def _connect_directly(self) -> Channel:
-        """The same threads over TCP connections of our own, or over Gloo if there can be none."""
-        memory = None
+    def _over_sockets(self) -> Channel:
+        self._connect_directly(_THREADS)
+        return Channel(self.stream, self._direct.copy()) if self._direct else self._over_gloo()
+
+    def _over_gloo(self) -> Channel:
+        world = self._comm.world
+        while len(self._gloo) < _THREADS and not self._lack_of_descriptors(world):
+            self._gloo.append(self._comm.gloo(f"cpu-{len(self._gloo)}", range(world)))
+        return Channel(self.stream, self._gloo.copy())
+
+    def _connect_directly(self, count: int) -> None:
+        """Have that many transports over TCP connections of our own, if there can be any."""
         with suppress(OSError, AttributeError):  # AttributeError: this Python has no memfd_create
-            memory = arena.Arena(shared=False)
-        transports = [self._connect_tcp([range(self._comm.world)], memory) for _ in range(_THREADS)]
-        if not all(transports):
-            return self.collective
-        return Channel(self.collective.stream, [transport for transport in transports if transport])
+            self._memory = self._memory or arena.Arena(shared=False)
+        everyone = [range(self._comm.world)]
+        while len(self._direct) < count and (transport := self._connect_tcp(everyone, self._memory)):
+            self._direct.append(transport)
+        for transport in self._direct:
+            assert isinstance(transport, Tcp)
+            transport.limit_inboxes(max(int(self._most_bytes * _INBOX_SHARE), _LEAST_INBOX_BYTES))
 
     def _connect_tcp(self, groups: Sequence[Sequence[int]], memory: arena.Arena | None) -> Transport | None:
         transport = self._tcp.connect(groups, memory)
@@ -80,6 +101,8 @@ class CpuChannels:
     def _share_memory(self, everyone: Transport) -> SharedMemory | str:
         comm = self._comm
         host: Host | None = None
+        if problem := self._lack_of_descriptors(len(self._neighbours) * (1 + (len(comm.hosts) > 1))):
+            return problem
         try:
             host = Host(comm.rank, self._neighbours, comm.waits.stopped)
             address = host.address()
@@ -95,7 +118,6 @@ class CpuChannels:
         problem = self._first_problem(problem)
         if problem is not None or host is None:
             return str(problem)
-        host.seal()
         slices = min(map(len, comm.hosts))
         if len(comm.hosts) == 1:
             return comm.own(SharedMemory(host, slices, everyone, everyone, None))
@@ -113,6 +135,9 @@ class CpuChannels:
             f"{needed / 1e6:.0f} MB. In Docker, raise --shm-size."
         )
         return self._first_problem(problem if needed > free else None)
+
+    def _lack_of_descriptors(self, count: int) -> str | None:
+        return self._first_problem(descriptors.make_room(count, descriptors.SPARE_BESIDE_OPTIONAL))
 
     def _first_problem(self, mine: str | None) -> str | None:
         return next(filter(None, self._comm.control.all_gather_object("sharing memory", mine)), None)

@@ -1,9 +1,9 @@
 """All-reduce through shared memory among the ranks of a host, and over the network between hosts.
 
 Each rank takes one slice of the tensor. It sums the host's copies of that slice, sums that with the other
-hosts if there are any, and writes the result into every copy. Pipes carry the two signals, "my tensor is
-here" and "my slice is done". They also order the memory accesses, let a waiting rank sleep, and close when a
-rank dies.
+hosts if there are any, and writes the result into every copy. A pipe to each rank carries the two signals,
+"my tensor is here" and "my slice is done". The pipes also order the memory accesses, let a waiting rank
+sleep, and close when a rank dies.
 
 Where the ranks' own threads fill the cores, a sum delays backward. The step waits for the rank that is
 furthest behind, so on one host that rank takes no slice while it still has gradients to compute.
@@ -15,8 +15,9 @@ import select
 import struct
 import threading
 import weakref
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ from gradhooks._torch.autograd import foreach_copy, unflatten
 from gradhooks.comm.cpu.arena import DIRECTORY, Arena, map_peer
 from gradhooks.comm.transport import POLL_SECONDS, ConnectionLost, Transport
 
-_SIGNAL = struct.Struct("qd")
+_SIGNAL = struct.Struct("qqd")  # the sender's place on its host, and a `Signal`. A pipe keeps it in one piece
 _PRIVATE = -1  # in place of an offset: this rank's tensor is not in its arena
 _PIECE_BYTES = 2 << 20  # a sum of this size is still in cache when it is copied
 
@@ -39,8 +40,8 @@ class Signal(NamedTuple):
 @dataclass
 class _Neighbour:
     memory: torch.Tensor
-    inbound: int
-    outbound: int
+    pipe: int  # for writing to it
+    signals: deque[Signal] = field(default_factory=deque)  # from it, which may be one exchange ahead
 
 
 class Host:
@@ -50,9 +51,9 @@ class Host:
         self.index = ranks.index(rank)
         self.arena = Arena()
         self.neighbours: list[_Neighbour] = []
-        self._rank, self._stopped = rank, stopped
-        self._pipes = {peer: os.pipe() for peer in ranks if peer != rank}
-        self._descriptors = {descriptor for pipe in self._pipes.values() for descriptor in pipe}
+        self._peers, self._stopped = [peer for peer in ranks if peer != rank], stopped
+        self._inbound, self._inlet = os.pipe()
+        self._descriptors = {self._inbound, self._inlet}
         self._close_pipes = weakref.finalize(self, _close_all, self._descriptors)
         self._close_pipes.atexit = False
         self._token = self.arena.empty(1, torch.int64)
@@ -63,37 +64,30 @@ class Host:
     def address(self) -> dict[str, Any]:
         """What a neighbour needs to connect."""
         assert self._token is not None
-        inlets = {str(peer): pipe[1] for peer, pipe in self._pipes.items()}
         return {
             "pid": os.getpid(),
             "arena": self.arena.descriptor,
             "token": int(self._token),
-            "pipes": inlets,
+            "pipe": self._inlet,
         }
 
     def connect(self, addresses: Sequence[dict[str, Any]]) -> None:
-        for peer, (inbound, _) in self._pipes.items():
+        for peer in self._peers:
             theirs = addresses[peer]
             memory = map_peer(theirs["pid"], theirs["arena"])
             if int(memory[:8].view(torch.int64)) != theirs["token"]:
                 raise OSError("a neighbour's memory is not the one that this rank can see")
-            outbound = os.open(f"/proc/{theirs['pid']}/fd/{theirs['pipes'][str(self._rank)]}", os.O_WRONLY)
+            outbound = os.open(f"/proc/{theirs['pid']}/fd/{theirs['pipe']}", os.O_WRONLY)
             self._descriptors.add(outbound)
-            self.neighbours.append(_Neighbour(memory, inbound, outbound))
-
-    def seal(self) -> None:
-        """Once all have connected, leave each pipe with one writer, so that its death reads as an end."""
-        for _, inlet in self._pipes.values():
-            self._descriptors.remove(inlet)
-            os.close(inlet)
+            self.neighbours.append(_Neighbour(memory, outbound))
 
     def exchange(self, mine: Signal) -> list[Signal]:
         """Send each neighbour a signal. Returns the host's signals in rank order, with ours among them."""
         try:
             for neighbour in self.neighbours:
-                os.write(neighbour.outbound, _SIGNAL.pack(*mine))
-            signals = [self._read(neighbour.inbound) for neighbour in self.neighbours]
-        except (OSError, struct.error) as error:
+                os.write(neighbour.pipe, _SIGNAL.pack(self.index, *mine))
+            signals = [self._read(neighbour) for neighbour in self.neighbours]
+        except OSError as error:
             raise ConnectionLost("a rank on this host closed its connection") from error
         signals.insert(self.index, mine)
         return signals
@@ -117,13 +111,21 @@ class Host:
         """Whether the ranks' compute threads leave no core free."""
         return (len(self.neighbours) + 1) * torch.get_num_threads() >= len(os.sched_getaffinity(0))
 
-    def _read(self, descriptor: int) -> Signal:
-        poll = select.poll()
-        poll.register(descriptor, select.POLLIN)
-        while not poll.poll(POLL_SECONDS * 1e3):
+    def _read(self, neighbour: _Neighbour) -> Signal:
+        neighbours, poll, was_closed = self.neighbours, select.poll(), False
+        poll.register(self._inbound, select.POLLIN)
+        poll.register(neighbour.pipe, 0)  # it reports an error once the neighbour has closed its end
+        while not neighbour.signals:
+            ready = dict(poll.poll(POLL_SECONDS * 1e3))
             if self._stopped.is_set():
                 raise ConnectionLost("the job is shutting down")
-        return Signal(*_SIGNAL.unpack(os.read(descriptor, _SIGNAL.size)))
+            if self._inbound in ready:
+                for place, *signal in _SIGNAL.iter_unpack(os.read(self._inbound, 64 * _SIGNAL.size)):
+                    neighbours[place - (place > self.index)].signals.append(Signal(*signal))
+            elif was_closed:  # before the last look at our own pipe, so its last signal cannot be on the way
+                raise BrokenPipeError
+            was_closed = neighbour.pipe in ready
+        return neighbour.signals.popleft()
 
 
 def _close_all(descriptors: set[int]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from gradhooks.comm import descriptors
 from gradhooks.comm.addresses import LOOPBACK, choose_interface, own_address
 from gradhooks.comm.cpu.arena import Arena
 from gradhooks.comm.cpu.tcp.congestion import stop_pacing
@@ -33,7 +34,7 @@ class TcpBootstrap:
         members = next((group for group in groups if self._comm.rank in group), [self._comm.rank])
         place = members.index(self._comm.rank)
         with Handshake(place, [other for other in range(len(members)) if other != place]) as handshake:
-            addresses = self._step(lambda: self._listen(handshake))
+            addresses = self._step(lambda: self._listen(handshake, len(members)))
             if not addresses or None in addresses:
                 self._given_up = True
             elif self._step(lambda: _call(handshake, [addresses[member] for member in members[:place]])):
@@ -46,11 +47,13 @@ class TcpBootstrap:
                     stop_pacing(connection)
             return Tcp(place, Mesh(connections, self._comm.waits.stopped), arena)
 
-    def _listen(self, handshake: Handshake) -> PeerAddress | None:
+    def _listen(self, handshake: Handshake, ranks: int) -> PeerAddress | None:
         """None where Gloo was told to encrypt, or to spread its traffic over several interfaces."""
         plain = os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP") == "TCP"
         if sys.platform != "linux" or not plain or "," in os.environ.get("GLOO_SOCKET_IFNAME", ""):
             return None
+        if problem := descriptors.make_room(ranks, descriptors.SPARE_BESIDE_OPTIONAL):
+            raise OSError(problem)
         return handshake.listen(
             *(LOOPBACK if len(self._comm.hosts) == 1 else own_address(choose_interface()))
         )
