@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -143,6 +144,12 @@ def storage_owners(tensor: torch.Tensor) -> int:
 def version(tensor: torch.Tensor) -> int:
     """A counter that in-place operations raise."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+@needs("torch:Tensor._version")
+def versions(parameters: Iterable[torch.Tensor]) -> int:
+    """The sum of their counters, with no Python call for each."""
+    return sum(map(attrgetter("_version"), parameters))
 
 
 @needs("torch:Tensor._indices", "torch:Tensor._values")

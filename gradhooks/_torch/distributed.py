@@ -65,10 +65,52 @@ def on_destroy(group: dist.ProcessGroup, callback: Callable[[], object]) -> None
 
     torch has no hook for that. It does drop the group's entry in its table of ranks, which no one else holds.
     """
+    _let_destroy_raise()
     table = distributed_c10d._world.pg_group_ranks
     if group in table:
         table[group] = table[group] if isinstance(table[group], _Ranks) else _Ranks(table[group])
     weakref.finalize(table.get(group, group), callback)
+
+
+_errors_at_destroy: list[BaseException] | None = None  # a list while `destroy_process_group()` runs
+
+
+def raise_from_destroy(error: BaseException) -> bool:
+    """Have the running `destroy_process_group()` raise when it is done. False if none is running."""
+    if _errors_at_destroy is not None:
+        _errors_at_destroy.append(error)
+    return _errors_at_destroy is not None
+
+
+@cache
+def _let_destroy_raise() -> None:
+    """Python drops a finalizer's exception, so the function has to raise it afterwards.
+
+    Its code is swapped and its name is not, so `from torch.distributed import destroy_process_group` is
+    covered.
+    """
+    function: Any = distributed_c10d.destroy_process_group
+    original = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    original.__kwdefaults__ = function.__kwdefaults__
+
+    def destroy(*args: Any, **kwargs: Any) -> None:
+        global _errors_at_destroy
+        errors = _errors_at_destroy = []
+        try:
+            original(*args, **kwargs)
+        finally:
+            _errors_at_destroy = None
+        if errors:
+            raise errors[0]
+
+    def destroy_process_group(*args: Any, _destroy: Any = None, **kwargs: Any) -> None:
+        _destroy(*args, **kwargs)
+
+    if function.__closure__ is None:  # or else another library has wrapped it, and the error comes at exit
+        function.__code__, function.__defaults__ = destroy_process_group.__code__, None
+        function.__kwdefaults__, function.__wrapped__ = {"_destroy": destroy}, original
 
 
 def decorate_collectives(decorator: Callable[[Any], Any]) -> None:

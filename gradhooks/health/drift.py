@@ -10,19 +10,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cache
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from gradhooks._torch.autograd import version
+from gradhooks._torch import dtensor
+from gradhooks._torch.autograd import versions
 from gradhooks._torch.ddp import plain_torch
-from gradhooks.comm.broadcast import broadcast
+from gradhooks.comm.broadcast import broadcast, is_resident
 from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.stream import Clock, Readback
 from gradhooks.errors import DriftError
 from gradhooks.health.checksum import checksums
-from gradhooks.hooks.reduce_hooks import find_wrapper_hook
 from gradhooks.telemetry.events import report
 
 Weights = Mapping[str, torch.Tensor]
@@ -32,7 +30,7 @@ NOT_READY = -1
 """In place of a digest."""
 _TOPIC = "checking weights"
 _ON_ITS_OWN = "A rank has changed its weights, or stepped its optimizer, on its own."
-_WAY_OUT = "If they are meant to differ, set watchdog.check_weights_every = 0."
+WAY_OUT = "If they are meant to differ, set watchdog.check_weights_every = 0."
 _SHARDED = "With optimizer.shard each owner steps for all ranks, so step only after a synchronised backward."
 _MOST_COPIED_BYTES = 64 << 20
 
@@ -62,24 +60,51 @@ class DriftCheck:
         self._mark: list[int] = []  # changes when the weights are updated
         self.lone_updates = 0  # since the last synchronised backward
         self._check: _Check | None = None
-        self._has_optimizer = self._warned = False
-        _count_optimizer_steps()
+        self._has_optimizer = self._has_backward = self._warned = False
+        self.harmless_counts: list[int] = []  # unequal counts of steps, after which the weights were equal
+        self._versions_at_step = 0
+        self._samples: list[tuple[torch.Tensor, torch.Tensor]] = []  # a few weights, and their first values
 
-    def optimizer_stepped(self, optimizer: object) -> None:
+    def optimizer_stepped(self, optimizer: object, weights: Sequence[torch.Tensor]) -> None:
+        """`weights` is empty unless they are to be compared when the job ends."""
         self._optimizer_steps[id(optimizer)] += 1
-        self._has_optimizer = True
+        self._has_optimizer, self._versions_at_step = True, versions(weights)
+        spread = {id(w): w for w in (*weights[:1], *weights[len(weights) // 2 :][:1], *weights[-1:])}
+        self._samples = [
+            (w, _first_values(w).clone()) for w in spread.values() if is_resident(dtensor.local(w))
+        ]
+
+    @property
+    def has_seen_training(self) -> bool:
+        return self._has_optimizer or self._has_backward or self.lone_updates > 1
+
+    def edits_since_step(self, parameters: Sequence[torch.Tensor]) -> int:
+        """How many in-place operations the weights have seen since the last step."""
+        return versions(parameters) - self._versions_at_step
+
+    def has_moved_since_step(self) -> torch.Tensor:
+        """An average of the weights is usually copied in through `.data`, which only the values show."""
+        moved = [_first_values(weight).to(values).ne(values).any() for weight, values in self._samples]
+        return (
+            torch.stack([each.to(moved[0].device) for each in moved]).any() if moved else torch.tensor(False)
+        )
+
+    def release(self) -> None:
+        self._samples = []
 
     def restart_count(self, parameters: Sequence[torch.Tensor]) -> int:
-        """At each backward. Returns how often the busiest optimizer has stepped since the last."""
+        """At each backward. Returns how many steps the optimizers have taken since the last."""
         steps, self._optimizer_steps = self._optimizer_steps, Counter()
         self.was_updated(parameters)
-        self.lone_updates = 0
-        return max(steps.values(), default=0)
+        self.lone_updates, self._has_backward = 0, True
+        if not self._has_optimizer:  # the script steps by hand
+            self._versions_at_step = self._mark[1]
+        return steps.total()
 
     def was_updated(self, parameters: Sequence[torch.Tensor]) -> bool:
         """Since the last call or backward, by an optimizer or by hand."""
         earlier = self._mark
-        self._mark = [self._optimizer_steps.total(), *map(version, (*parameters[:1], *parameters[-1:]))]
+        self._mark = [self._optimizer_steps.total(), versions(parameters)]
         return self._mark != earlier
 
     def check_now(self, weights: Weights, step: int, cause: str = _ON_ITS_OWN) -> None:
@@ -162,7 +187,7 @@ class DriftCheck:
             return
         gap, where, odd = self._largest_gap(weights, suspects)
         if gap == _Gap.LARGE:
-            raise DriftError(f"the replicas' weights differ at step {step}: {where}. {cause} {_WAY_OUT}")
+            raise DriftError(f"the replicas' weights differ at step {step}: {where}. {cause} {WAY_OUT}")
         if gap == _Gap.ROUNDING and not self._warned:
             self._warned = True
             if self._comm.rank == 0:
@@ -186,10 +211,19 @@ class DriftCheck:
         return max(gaps), where, comm.members.of(odd)
 
 
+def _first_values(weight: torch.Tensor) -> torch.Tensor:
+    values = dtensor.local(weight).detach()
+    return values[(0,) * (values.dim() - 1)][:16] if values.dim() else values
+
+
+def rounding_unit(weight: torch.Tensor) -> float:
+    """The largest relative difference that counts as rounding."""
+    return torch.finfo(weight.dtype).eps * (2 if weight.element_size() < 4 else 64)
+
+
 def _gap(mine: torch.Tensor, theirs: torch.Tensor) -> _Gap:
     """Rounding is measured at each value's own size, or at the tensor's usual size if that is larger."""
-    narrow = mine.element_size() < 4
-    unit = torch.finfo(mine.dtype).eps * (2 if narrow else 64)
+    narrow, unit = mine.element_size() < 4, rounding_unit(mine)
     mine, theirs = (mine.float(), theirs.float()) if narrow else (mine, theirs)
     same = mine.eq(theirs) | (mine.isnan() & theirs.isnan())
     if same.all():
@@ -207,21 +241,3 @@ def _some_of(suspects: Suspects, weights: Weights, seed: int) -> Suspects:
             chosen.add(name)
             nbytes += weights[name].nbytes
     return {name: root for name, root in suspects.items() if name in chosen}
-
-
-@cache
-def _count_optimizer_steps() -> None:
-    register_optimizer_step_post_hook(_note_step)
-
-
-def _note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling():
-        return
-    rates = [group.get("lr") for group in optimizer.param_groups]
-    if all(isinstance(rate, int | float) and rate == 0 for rate in rates):  # as `get_state_dict` steps
-        return
-    ends = (p for group in optimizer.param_groups for p in group["params"][:1] + group["params"][-1:])
-    with plain_torch():  # or this would count as a read of weights that are still being gathered
-        owners = {hook.owner for hook in map(find_wrapper_hook, ends) if hook}
-    for owner in owners:
-        owner.optimizer_stepped(optimizer)

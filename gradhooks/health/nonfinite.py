@@ -7,6 +7,7 @@ steps later, so a step is judged only once every rank has said that it has read 
 import cmath
 import math
 import time
+import weakref
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -50,6 +51,7 @@ class _Look(NamedTuple):
     grain: int
     flag: torch.Tensor  # NaN if a row is not finite, or else 0
     row: torch.Tensor  # the first such
+    scaler: "weakref.ref[torch.amp.GradScaler] | None"  # that scaled these gradients
 
     def parameter(self, row: int) -> str:
         offsets = self.layout.offsets
@@ -61,7 +63,7 @@ class _Look(NamedTuple):
 
 class NonFiniteCheck:
     def __init__(self, comm: Communicator) -> None:
-        self._comm, self._scaler = comm, ScalerWatch()
+        self._comm, self.scalers = comm, ScalerWatch()
         self._step = -1
         self._looks: list[_Look] = []  # whose answers are still on a device
         self._filled: Stamp = None  # once those are there
@@ -78,10 +80,12 @@ class NonFiniteCheck:
             self._looks = [look for look in self._looks if look.step != step]
             self._found.pop(step, None)
         self._step, self._layout, self._device, self._clock = step, layout, device, clock
+        self._scaler = self.scalers.current()
 
     def look(self, values: torch.Tensor, numbers: Sequence[int], grain: int = 0) -> None:
         """At a part of one parameter's gradient, or with a `grain`, at the flat slots of several."""
         on_cpu = values.is_cpu
+        self._scaler = self._scaler or self.scalers.current()  # a weighted loss starts the pass before it
         # On CPU a sum is the cheapest way to read them. If it only overflowed, the rest finds nothing.
         if (
             on_cpu and (self._step in self._found or cmath.isfinite(values.sum().item()))
@@ -91,7 +95,8 @@ class NonFiniteCheck:
             largest = torch.linalg.vector_norm(values.view(-1, grain), math.inf, 1)
         else:
             largest = torch.linalg.vector_norm(values, math.inf)
-        look = _Look(self._step, self._layout, numbers, grain, *largest.sub_(largest).max(0))
+        flag, row = largest.sub_(largest).max(0)
+        look = _Look(self._step, self._layout, numbers, grain, flag, row, self._scaler)
         if on_cpu:
             self._take([look], [look.flag.item()], [int(look.row)])
         else:
@@ -150,7 +155,8 @@ class NonFiniteCheck:
     def _take(self, looks: Sequence[_Look], flags: Sequence[float], rows: Sequence[int]) -> None:
         for look, flag, row in zip(looks, flags, rows, strict=True):
             if math.isnan(flag) and look.step not in self._found:
-                rank, overflow = self._comm.rank, self._scaler.explains_overflow(self._device, self._clock)
+                rank = self._comm.rank
+                overflow = self.scalers.explains_overflow(look.scaler, self._device, self._clock)
                 self._found[look.step] = Finding(rank, look.parameter(row), f"{1 << rank:x}", overflow)
 
     def _record(self, step: int, finding: Finding) -> NonFiniteRecord:

@@ -1,33 +1,77 @@
-"""Find the GradScaler that the loop uses. It skips a step whose gradients overflowed, so those do no harm."""
+"""Find the GradScaler that scaled a wrapper's gradients. It skips the step if they overflow.
+
+A scaler has no hooks, and leaves no mark on a loss or a gradient. So its `scale` and `step` are wrapped.
+"""
 
 import weakref
-from functools import cache, wraps
+from collections.abc import Callable
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
+from torch.amp import GradScaler
 
-from gradhooks._torch.capture import never_compiled
+from gradhooks._torch.autograd import queue_callback
+from gradhooks._torch.capture import hidden_from_dynamo, never_compiled
+from gradhooks._torch.ddp import map_tensors
 from gradhooks.comm.stream import Clock, Readback
 
 _LEAST_SCALE = 2.0**-10  # a loss that is scaled down this far does not overflow because of its scale
-_watches: "weakref.WeakSet[ScalerWatch]" = weakref.WeakSet()
+
+
+class _Loop:
+    """What this process's scalers are doing."""
+
+    def __init__(self) -> None:
+        self.backward: weakref.ref[_ScaledBackward] | None = None
+        # It has scaled something that has not reached a wrapper, so the script may pass that on by hand.
+        self.unclaimed: weakref.ref[GradScaler] | None = None
+        self.is_stepping = False
+
+
+_loop = _Loop()
+
+
+class _ScaledBackward:
+    """Only the engine holds this, as a callback, so it lives as long as its backward, even if that raises."""
+
+    def __init__(self, scaler: "weakref.ref[GradScaler]") -> None:
+        self.scaler, self._has_waited = scaler, False
+
+    @hidden_from_dynamo
+    def __call__(self) -> None:
+        if self._has_waited:
+            _loop.backward = None
+        else:  # go behind the reducer's callback, which looks at the last buckets
+            self._has_waited = True
+            queue_callback(self)
 
 
 class ScalerWatch:
-    """Knows the last scaler that has scaled a loss since it was made."""
+    """For one wrapper."""
 
     def __init__(self) -> None:
-        self.scaler: weakref.ref[torch.amp.GradScaler] | None = None
         self._scale, self._reading = 1.0, list[Readback]()
-        _watches.add(self)
-        _notice_scalers()
+        self._is_stepped_without_scaler = False
+        self._original_scale = _notice_scalers()
 
-    def explains_overflow(self, device: torch.device, clock: Clock) -> bool:
+    def optimizer_stepped(self) -> None:
+        self._is_stepped_without_scaler = not _loop.is_stepping
+
+    def current(self) -> "weakref.ref[GradScaler] | None":
+        """In a backward that reaches the wrapper: the scaler that its gradients come from, if any."""
+        if _loop.backward is not None and (backward := _loop.backward()) is not None:
+            _loop.unclaimed = None
+            return backward.scaler
+        return None if self._is_stepped_without_scaler else _loop.unclaimed
+
+    def explains_overflow(
+        self, reference: "weakref.ref[GradScaler] | None", device: torch.device, clock: Clock
+    ) -> bool:
         """Under CUDA this goes by the scale at an earlier call."""
-        scaler = self.scaler() if self.scaler else None
-        if scaler is None:
+        if reference is None or (scaler := reference()) is None:
             return False
-        self._reading.append(Readback(scaler.scale(torch.ones((), device=device)), clock))
+        self._reading.append(Readback(self._original_scale(scaler, torch.ones((), device=device)), clock))
         while self._reading and (scale := self._reading[0].value()) is not None:
             self._scale = scale
             del self._reading[0]
@@ -35,20 +79,42 @@ class ScalerWatch:
 
 
 @cache
-def _notice_scalers() -> None:
-    """A scaler has no hooks, and leaves no mark on a loss or a gradient, so its `scale` is wrapped."""
-    original = torch.amp.GradScaler.scale
+def _notice_scalers() -> Callable[[GradScaler, torch.Tensor], torch.Tensor]:
+    """Returns torch's own `scale`."""
+    original_scale, original_step = GradScaler.scale, GradScaler.step
 
-    @wraps(original)
-    def scale(self: torch.amp.GradScaler, outputs: Any) -> Any:
+    @wraps(original_scale)
+    def scale(self: GradScaler, outputs: Any) -> Any:
+        scaled = original_scale(self, outputs)
         if self.is_enabled():
-            _note(self)
-        return original(self, outputs)
+            _mark(self, scaled)
+        return scaled
 
-    torch.amp.GradScaler.scale = scale  # type: ignore[method-assign]
+    @wraps(original_step)
+    def step(self: GradScaler, *args: Any, **kwargs: Any) -> Any:
+        _loop.is_stepping, _loop.unclaimed = self.is_enabled(), None
+        try:
+            return original_step(self, *args, **kwargs)
+        finally:
+            _loop.is_stepping = False
+
+    GradScaler.scale, GradScaler.step = scale, step  # type: ignore[method-assign]
+    return original_scale
 
 
 @never_compiled
-def _note(scaler: torch.amp.GradScaler) -> None:
-    for watch in _watches:
-        watch.scaler = weakref.ref(scaler)
+def _mark(scaler: GradScaler, scaled: Any) -> None:
+    _loop.unclaimed = reference = weakref.ref(scaler)
+
+    def hook(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.grad_fn is not None:
+            tensor.grad_fn.register_prehook(partial(_backward_began, reference))
+        return tensor
+
+    map_tensors(hook, scaled)
+
+
+@hidden_from_dynamo
+def _backward_began(scaler: "weakref.ref[GradScaler]", grads: object) -> None:
+    queue_callback(backward := _ScaledBackward(scaler))
+    _loop.backward = weakref.ref(backward)

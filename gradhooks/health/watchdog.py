@@ -75,7 +75,7 @@ class Watchdog:
         self._on_host: _Case | None = None
         self._on_device: _Case | None = None
         self._store_seen = time.monotonic()
-        self._store_lost = self._announced = False
+        self.has_lost_store = self._announced = False
         self._farewell: dict[str, Any] | None = None
         self._closed = threading.Event()
         self._timer = _start(self._keep_time, "gradhooks-watchdog")
@@ -139,7 +139,7 @@ class Watchdog:
             surveyor.stop()
             self._leave(heartbeat, self._farewell)
         except RuntimeError:
-            self._store_lost = True
+            self.has_lost_store = True
 
     def _read_news(self, heartbeat: Heartbeat) -> bytes:
         """Returns the survey that came with it."""
@@ -240,12 +240,12 @@ class Watchdog:
 
     def _judge(self, case: _Case, now: float) -> None:
         waited, broken, config = now - case.since, case.wait.broken, self._config
-        if self._store_lost and Excuse.PASSED in case.wait.accepts:
+        if self.has_lost_store and Excuse.PASSED in case.wait.accepts:
             case.wait.excuse = Excuse.PASSED  # rank 0 has exited, and its store with it
             return
-        store_is_silent = self._store_lost or now - self._store_seen > self._patience
+        store_is_silent = self.has_lost_store or now - self._store_seen > self._patience
         certain = bool(broken or (case.work and waited > _GRACE))
-        if self._store_lost and (fault := self._verdict_without_store(broken, certain)):
+        if self.has_lost_store and (fault := self._verdict_without_store(broken, certain)):
             self._conclude(case, fault)
         elif broken and store_is_silent:
             self._found(Fault(RankLostError, f"a connection failed, and the store is silent: {broken}", []))

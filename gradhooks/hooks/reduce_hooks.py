@@ -1,7 +1,7 @@
 """The hooks that run once a parameter's gradient has been accumulated: the user's first, then ours."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 
@@ -33,6 +33,7 @@ class WrapperHook:
 
     __slots__ = ("handle", "name", "owner")
     owner: Owner
+    made: ClassVar[int] = 0  # in this process, so that a cached owner can be known to be out of date
 
     def __init__(
         self, hook: Callable[[torch.Tensor], None], name: str, parameter: torch.Tensor, owner: Owner
@@ -40,6 +41,7 @@ class WrapperHook:
         if earlier := find_wrapper_hook(parameter):
             earlier.handle.remove()
             earlier.owner.release(parameter)
+        WrapperHook.made += 1
         setattr(hook, _MARK, self)
         self.name, self.owner = name, owner
         self.handle: Handle = _register(parameter, hook)

@@ -18,9 +18,10 @@ from gradhooks._torch import dtensor
 from gradhooks._torch.capture import never_compiled
 from gradhooks._torch.optim import decorate_state_making, decorate_step
 from gradhooks.errors import UnsupportedError
+from gradhooks.hooks.optimizer_steps import parameters_of
 from gradhooks.optim.checkpoint import load_own_share, on_their_devices, whole_state
 from gradhooks.optim.partial_tensor import is_distributed_checkpoint
-from gradhooks.optim.stepper import Stepper, parameters_of
+from gradhooks.optim.stepper import Stepper
 from gradhooks.reducer.precision import NarrowGradients
 from gradhooks.telemetry.places import frames
 

@@ -15,6 +15,7 @@ from gradhooks._torch import dtensor
 from gradhooks._torch.autograd import current_node
 from gradhooks.comm.communicator import Communicator
 from gradhooks.errors import UnsupportedError
+from gradhooks.hooks.optimizer_steps import parameters_of
 from gradhooks.hooks.reduce_hooks import find_wrapper_hook
 from gradhooks.optim.kinds import Grain, grain_of
 from gradhooks.optim.partition import Piece
@@ -22,10 +23,6 @@ from gradhooks.optim.sharding import Sharding
 from gradhooks.optim.share import Share, size_of, values_of
 from gradhooks.reducer.precision import is_16_bit, scale_all
 from gradhooks.reducer.replica import Replica
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class Stepper:

@@ -1,24 +1,27 @@
 """The loss that `model.weighted` returns. `reducer/weighting.py` does the arithmetic."""
 
 import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from numbers import Real
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import get_default_nowrap_functions
 
 from gradhooks._torch.autograd import is_accumulator, without_subclasses
 from gradhooks._torch.capture import hidden_from_dynamo, never_compiled
-from gradhooks._torch.ddp import map_tensors
+from gradhooks._torch.ddp import map_tensors, plain_torch
 from gradhooks.errors import UnsupportedError
 from gradhooks.hooks.reduce_hooks import find_wrapper_hook
 from gradhooks.parallel.state import WrapperState
 from gradhooks.reducer import weighting
 from gradhooks.reducer.backward_end import accumulates_below, walk
 from gradhooks.reducer.replica import Replica
-from gradhooks.reducer.weighting import Count
+from gradhooks.reducer.weighting import Count, Weighting
 
 _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -36,11 +39,13 @@ def weighted(state: WrapperState, loss: torch.Tensor, count: Any) -> torch.Tenso
     own = replica.weighting()
     if isinstance(count, torch.Tensor):
         count = count.to(own.device)
+    with plain_torch():
+        leaves = _other_leaves(replica, loss)
     if not own.has_common_unit:
-        _prepare(state, replica, loss, count)
+        _agree_on_unit(state, replica, count)
     if not loss.requires_grad:  # this rank has skipped its batch, and still takes part
         loss = loss.detach().requires_grad_()
-    return _Weighted.apply(loss, replica, count).as_subclass(WeightedLoss)
+    return _Weighted.apply(loss, replica, count, leaves).as_subclass(WeightedLoss)
 
 
 def _checked(count: Any) -> Count:
@@ -53,18 +58,46 @@ def _checked(count: Any) -> Count:
     return float(count)
 
 
-def _prepare(state: WrapperState, replica: Replica, loss: torch.Tensor, count: Count) -> None:
-    """In the first step only, since it walks the graph."""
-    own = replica.weighting()
-    nodes: Any = walk([loss.grad_fn] if loss.grad_fn else [])
-    for leaf in chain((node.variable for node in nodes if is_accumulator(node)), replica.all_parameters()):
-        if hook := find_wrapper_hook(leaf):
-            own.is_alone &= hook.owner is replica
-        elif isinstance(leaf, torch.nn.Parameter) and leaf.requires_grad:
-            own.outside[leaf], own.is_alone = True, False
+def _other_leaves(replica: Replica, loss: torch.Tensor) -> list[torch.Tensor]:
+    """Whatever else gets a gradient from this loss needs the same weights. Any step may bring in more."""
+    own, reduced = replica.weighting(), set(map(id, replica.reducer.parameters))
+    found = chain(_leaves([loss], partial(_recompute, own, reduced)), replica.ignored_parameters())
+    leaves = [leaf for leaf in found if id(leaf) not in reduced and leaf.requires_grad]
+    for parameter in (leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)):
+        hook = find_wrapper_hook(parameter)
+        own.is_alone &= hook is not None and hook.owner is replica
+        if hook is None:  # DDP may reduce it, in a step in which only other ranks use it
+            own.outside[parameter] = True
+    return leaves
+
+
+def _leaves(roots: Iterable[torch.Tensor], recompute: Callable[..., Any]) -> Iterator[torch.Tensor]:
+    """A reentrant checkpoint hides its part of the graph until backward. It is made to call `recompute`."""
+    node: Any
+    for node in walk([root.grad_fn for root in roots if root.grad_fn]):
+        if is_accumulator(node):
+            yield node.variable
+        elif isinstance(node, BackwardCFunction) and hasattr(node, "run_function"):
+            node.run_function = partial(recompute, node.run_function)
+
+
+def _recompute(own: Weighting, reduced: set[int], function: Callable[..., Any], *args: Any) -> Any:
+    result = function(*args)
+    if own in weighting.running:
+        parts = result if isinstance(result, tuple | list) else [result]
+        outputs = [part for part in parts if isinstance(part, torch.Tensor)]
+        inputs = set(map(id, args))  # the checkpoint passes their gradients on itself
+        leaves = _leaves(outputs, partial(_recompute, own, reduced))
+        own.cover([leaf for leaf in leaves if id(leaf) not in reduced and id(leaf) not in inputs])
+    return result
+
+
+def _agree_on_unit(state: WrapperState, replica: Replica, count: Count) -> None:
     synchronised = replica.sync_pending or state.require_backward_grad_sync
     if synchronised and state.group_reducer.join is None and not replica.comm.is_capturing():
-        replica.comm.control.offer([replica.number, "weighting"], partial(own.agree_on_unit, count))
+        replica.comm.control.offer(
+            [replica.number, "weighting"], partial(replica.weighting().agree_on_unit, count)
+        )
 
 
 def _value(loss: torch.Tensor, count: Count) -> torch.Tensor:
@@ -75,22 +108,25 @@ def _value(loss: torch.Tensor, count: Count) -> torch.Tensor:
 
 class _Weighted(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loss: torch.Tensor, replica: Replica, count: Count) -> torch.Tensor:
-        ctx.replica, ctx.count = replica, count
+    def forward(
+        ctx: Any, loss: torch.Tensor, replica: Replica, count: Count, leaves: list[torch.Tensor]
+    ) -> torch.Tensor:
+        ctx.replica, ctx.count, ctx.leaves = replica, count, list(map(weakref.ref, leaves))
         return _value(loss, count)
 
     @staticmethod
     @hidden_from_dynamo
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, None, None]:
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, None, None, None]:
         grad, replica, count = grads[0], ctx.replica, ctx.count
         if replica.deleted or not accumulates_below(ctx):  # `autograd.grad` gets the loss's own gradient
-            return grad, None, None
+            return grad, None, None, None
         own = replica.weighting()
         if own not in weighting.running:
             replica.begin_weighted(count)
+        own.cover([leaf for reference in ctx.leaves if (leaf := reference()) is not None])
         scaled = (grad * own.add(count).to(grad.device)).to(grad.dtype)
         # With no gradient, most nodes compute nothing, so a NaN cannot reach another loss's part.
-        return scaled if isinstance(count, torch.Tensor) or count else None, None, None
+        return scaled if isinstance(count, torch.Tensor) or count else None, None, None, None
 
 
 class WeightedLoss(weighting.WeightedTensor):

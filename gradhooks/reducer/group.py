@@ -18,10 +18,11 @@ from gradhooks import telemetry
 from gradhooks._torch.autograd import in_backward
 from gradhooks._torch.capture import never_compiled
 from gradhooks._torch.ddp import compiled_autograd_is_on
-from gradhooks._torch.distributed import on_destroy
+from gradhooks._torch.distributed import on_destroy, raise_from_destroy
 from gradhooks.comm.communicator import Communicator, interrupt_together
 from gradhooks.config.schema import WatchdogConfig
-from gradhooks.errors import GradhooksError, UnsupportedError, ending_error
+from gradhooks.errors import DriftError, GradhooksError, UnsupportedError, ending_error
+from gradhooks.health import final_check
 from gradhooks.health.limits import describe_conflict, shared_limits
 from gradhooks.health.watchdog import Watchdog
 from gradhooks.reducer import loop
@@ -63,6 +64,7 @@ class Follower(Protocol):
 
 
 _WIND_UP_SECONDS = 1.0
+_MOST_SUMMARIES = 32
 _reducers: weakref.WeakKeyDictionary[dist.ProcessGroup, "GroupReducer"] = weakref.WeakKeyDictionary()
 
 
@@ -111,6 +113,7 @@ class GroupReducer:
         self._join_hooks: list[weakref.ref[JoinState]] = []
         self._replicas: dict[int, Replica] = {}
         self._enlisted = 0
+        self._summaries: dict[int, final_check.Summary] = {}  # of the weights, by the wrappers' numbers
         self._conflict: str | None = None  # between their settings, as last reported
         self._forward_thread = threading.get_ident()
         self._schedule = Schedule()
@@ -163,13 +166,33 @@ class GroupReducer:
         # A script that cleans up in `finally` is handling the error that its peers will want to hear of.
         handled = None if isinstance(sys.exception(), SystemExit) else sys.exception()
         self._watchdog.say_farewell(error or handled)
+        drift = None if error or handled else self._compare_weights()
         if error:
             interrupt_together([each.comm for each in (self, *self.every())], with_torchs_groups=True)
         self.comm.abort() if error or self.comm.waits.fault else self.comm.close()
         self._watchdog.close()
         for replica in self._replicas.values():
             replica.flush_log()
+        if drift is not None and not raise_from_destroy(drift):
+            events.report("error", f"DriftError: {drift}")
+            final_check.fail_at_exit()
         telemetry.stop_writer()
+
+    def keep_summary(self, number: int, summary: final_check.Summary) -> None:
+        self._summaries[number] = summary
+        if len(self._summaries) > _MOST_SUMMARIES:  # a script may make and delete wrappers without end
+            del self._summaries[min(self._summaries)]
+
+    def _compare_weights(self) -> DriftError | None:
+        waits = self.comm.waits
+        if self.comm.world == 1 or waits.fault or waits.is_recoverable or self._watchdog.has_lost_store:
+            return None
+        for replica in list(self._replicas.values()):
+            replica.summarize_weights()
+        # The store may have gone with rank 0 just now, or the device may have failed.
+        with suppress(RuntimeError), waits.blocking("the job's store"):
+            return final_check.compare(self.comm, self._summaries)
+        return None
 
     def await_weights(self) -> None:
         for replica in list(self._replicas.values()):

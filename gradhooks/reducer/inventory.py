@@ -48,6 +48,8 @@ class Inventory:
             _check(name, parameter)
         self.layouts = self._layouts()
         modules = dict(module.named_modules())
+        self.module_ids = set(map(id, modules.values()))
+        self.parameter_ids = set(map(id, self.parameters.values()))
         self.sparse = {id(m.weight) for m in modules.values() if _is_sparse_table(m)}
         self.large_tables = {id(m.weight) for m in modules.values() if is_large_table(m)} - self.sparse
         tables = {prefix: module_tables(part) for prefix, part in modules.items()}
@@ -77,7 +79,12 @@ class Inventory:
 
     def all_parameters(self) -> Iterable[torch.Tensor]:
         """With those in the ignore list."""
-        return chain(self.parameters.values(), self.module.parameters() if self._ignored else ())
+        return chain(self.parameters.values(), self.ignored_parameters())
+
+    def ignored_parameters(self) -> Iterable[torch.Tensor]:
+        return (
+            (p for p in self.module.parameters() if id(p) not in self.parameter_ids) if self._ignored else ()
+        )
 
     def trainable(self) -> Iterator[str]:
         """As they are now."""

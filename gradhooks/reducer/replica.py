@@ -13,11 +13,12 @@ from torch.autograd.graph import Node
 from gradhooks import codecs
 from gradhooks._torch.capture import never_compiled
 from gradhooks._torch.ddp import plain_torch
-from gradhooks.comm.broadcast import broadcast
+from gradhooks.comm.broadcast import broadcast, is_resident
 from gradhooks.comm.communicator import Communicator
 from gradhooks.config import Config, to_dict
 from gradhooks.errors import GradhooksError, UnsupportedError
 from gradhooks.health.drift import DriftCheck
+from gradhooks.health.final_check import Summary
 from gradhooks.health.nonfinite import NonFiniteCheck
 from gradhooks.hooks.comm_hooks import CommHook
 from gradhooks.hooks.reduce_hooks import find_wrapper_hook
@@ -25,7 +26,9 @@ from gradhooks.reducer.agreement import agree
 from gradhooks.reducer.bucket_reducer import CODEC_AND_HOOK
 from gradhooks.reducer.buffers import BufferSync
 from gradhooks.reducer.inventory import Inventory, describe_tensor, plain_name
+from gradhooks.reducer.misweighted import another_backward_reached
 from gradhooks.reducer.module_reducer import ModuleReducer
+from gradhooks.reducer.newcomers import Newcomers
 from gradhooks.reducer.precision import set_gradient_dtypes
 from gradhooks.reducer.run_log import RunLog
 from gradhooks.reducer.weighting import MIXED, Count, Weighting, running
@@ -66,6 +69,8 @@ class Group(Protocol):
 
     def await_weights(self) -> None: ...
 
+    def keep_summary(self, number: int, summary: Summary) -> None: ...
+
 
 class Replica:
     def __init__(self, wrapper: Wrapper, group: Group, lineage: tuple[int, int]) -> None:
@@ -97,6 +102,7 @@ class Replica:
         self._codec: codecs.Codec | None = None
         self._released: dict[int, torch.Tensor] = {}  # parameters that another wrapper has taken over, by id
         self._unplanned: list[torch.Tensor] = []  # frozen, with no hook
+        self._newcomers = Newcomers(self)
         self._at_wrappers_end = weakref.finalize(wrapper, self.detach)
 
     @property
@@ -140,6 +146,7 @@ class Replica:
 
     def note_backward(self) -> None:
         """The running backward adds to these gradients."""
+        another_backward_reached(self)
         if running:
             running[0].reach(self)
         else:
@@ -165,19 +172,39 @@ class Replica:
         inventory = self.inventory
         return () if inventory is None else inventory.all_parameters()
 
+    def ignored_parameters(self) -> Iterable[torch.Tensor]:
+        return () if self.inventory is None else self.inventory.ignored_parameters()
+
     @never_compiled
     def _enter(self) -> None:
         self._group.enter(self)
+
+    def is_synchronising(self) -> bool:
+        """Whether the script expects this rank's gradients to be reduced."""
+        wrapper = self._wrapper()
+        is_wanted = wrapper is not None and (wrapper.require_backward_grad_sync or self.sync_pending)
+        return (
+            is_wanted and self.number is not None and not self._group.closed and not self.has_local_gradients
+        )
+
+    def newcomer_has_gradient(self, parameter: torch.Tensor) -> None:
+        if self.in_pass or self._wrapper() is None:
+            return
+        if self._newcomers.take_news():
+            self.refresh()
+        if self.inventory is not None and id(parameter) in self.inventory.parameter_ids:  # it may have left
+            self.begin()
 
     def hook_failed(self, message: str) -> None:
         if self.begin():
             self._group.note_failure(message)
 
     def optimizer_stepped(self, optimizer: object) -> None:
-        self.drift.optimizer_stepped(optimizer)
+        self.drift.optimizer_stepped(optimizer, self.reducer.parameters if self._is_checked_at_end() else [])
+        self.nonfinite.scalers.optimizer_stepped()
         self._has_unweighted_gradients = False
         if self.last_weighting is not None:
-            self.last_weighting.restart()
+            self.last_weighting.optimizer_stepped()
 
     def release(self, parameter: torch.Tensor) -> None:
         self._released[id(parameter)] = parameter
@@ -254,6 +281,31 @@ class Replica:
                 self.log.read_steps()
             self.log.recorder.flush()
 
+    def _is_checked_at_end(self) -> bool:
+        """It goes by the agreed config, since the wrapper may be gone. Sharded weights cannot differ."""
+        is_wanted = self.number is not None and self.config.watchdog.check_weights_every > 0
+        return (
+            is_wanted and self.comm.world > 1 and self.comm_hook is None and not self.config.optimizer.shard
+        )
+
+    def summarize_weights(self) -> None:
+        """Local. Leave the group what it needs to compare this replica with the others when the job ends."""
+        waits = self.comm.waits
+        if self.deleted or waits.fault or waits.stopped.is_set() or self.comm.is_capturing():
+            return
+        if self.number is None or not self._is_checked_at_end() or not self.drift.has_seen_training:
+            return
+        with suppress(RuntimeError), plain_torch(), torch.no_grad():  # the device has failed
+            weights = {name: weight for name, weight in self.reducer.weights.items() if is_resident(weight)}
+            if weights and not any(weight.is_meta for weight in weights.values()):
+                edits = (
+                    self.drift.edits_since_step(self.reducer.parameters),
+                    self.drift.has_moved_since_step(),
+                )
+                self._group.keep_summary(
+                    self.number, Summary(weights, *edits, self.steps, self.log.timeline.clock)
+                )
+
     def detach(self) -> None:
         """The wrapper is gone, or has left the group. Only the buckets' sizes stay, until all ranks know."""
         self._at_wrappers_end.detach()
@@ -261,6 +313,7 @@ class Replica:
             with suppress(GradhooksError):
                 self.await_weights()
             self.flush_log()
+            self.summarize_weights()
             self.reducer.release()
             assert self._agreed is not None
             unwrapped = (p for p in self._agreed.parameters.values() if not find_wrapper_hook(p))
@@ -269,6 +322,8 @@ class Replica:
         self.deleted, self._unplanned, self._released = True, [], {}
         self.inventory = self._agreed = self.last_weighting = None
         self.buffer_sync.forget()
+        self._newcomers.clear()
+        self.drift.release()
 
     # Agreement.
 
@@ -349,6 +404,7 @@ class Replica:
             broadcast(self.comm, [*new, *self._first_buffers(wrapper, inventory).values()])
         if earlier is not None:
             earlier.release()
+        self._newcomers.clear()
         reducer.attach(self)
         self.reducer, self._agreed, self.config = reducer, inventory, config
         if self.number is None:

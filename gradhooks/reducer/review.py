@@ -17,6 +17,8 @@ from gradhooks.reducer.replica import Replica
 from gradhooks.reducer.reports import ModuleReport
 from gradhooks.reducer.timeline import Details, Transfer
 
+_EARLY_CHECKS = 0, 9  # steps. Most causes of drift act from the first on
+
 
 class Findings(TypedDict):
     """The fields of a `ModuleReport` that are only for the review."""
@@ -38,7 +40,8 @@ class Review:
         self.detailed = (planner.needs_sample or replica.log.wants_details(replica.steps)) and not captured
         self._details: Details | None = None
         self._frozen: list[str] = []  # planned, but needing no gradient just now
-        self.optimizer_steps = replica.drift.restart_count(self._reducer.parameters)
+        with plain_torch():
+            self.optimizer_steps = replica.drift.restart_count(self._reducer.parameters)
         # A joined rank's weights lag by design.
         self._check_every = 0 if joining or captured else replica.checks_weights_every()
         wrapper = replica.wrapper
@@ -58,7 +61,7 @@ class Review:
         check = self._replica.drift
         if self._check_every and check.wants_to_look(self.optimizer_steps > 0):  # no forward has looked
             check.look(self._reducer.weights, self._timeline.clock)
-        if self._check_every and (self._step + 1) % self._check_every == 0:
+        if self._check_every and ((self._step + 1) % self._check_every == 0 or self._step in _EARLY_CHECKS):
             check.request(self._step)
 
     def findings(self) -> Findings:
@@ -102,8 +105,10 @@ class Review:
             self._compare_frozen()
         if drift.NOT_READY not in report.weights:
             replica.drift.review_digests(report.weights, reducer.weights)
-        if len(report.optimizer_steps) > 1:
+        if len(report.optimizer_steps) > 1 and report.optimizer_steps != replica.drift.harmless_counts:
             self._review_optimizer_steps()
+            if min(report.optimizer_steps):  # ranks may hold different numbers of optimizers
+                replica.drift.harmless_counts = report.optimizer_steps
         if measured and not replica.drop_long_frozen(bool(self._frozen)):
             self._plan(report)
         if self.look:

@@ -9,6 +9,7 @@ adds no rounding. All counts stay on the device.
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Protocol
 
 import torch
@@ -23,6 +24,7 @@ from gradhooks._torch.ddp import plain_torch
 from gradhooks.comm.stream import Channel
 from gradhooks.errors import UnsupportedError
 from gradhooks.reducer.backward_end import at_end_of_backward
+from gradhooks.reducer.misweighted import CLEARED_EARLY, LEFT_OVER, UNFINISHED, Flag, MisweightedGradients
 from gradhooks.reducer.precision import scale_all
 
 Count = float | torch.Tensor
@@ -60,8 +62,12 @@ class Weighting:
         self._left: list[tuple[torch.Tensor, int]] | None = None  # parameters, with their gradients' versions
         self._is_synchronised = False  # the latest weighted backward
         self._own: Sequence[torch.Tensor] = ()  # the parameters that the wrapper reduces
-        self.outside = WeakIdKeyDictionary()  # those of no wrapper that the loss depends on
+        self.outside = WeakIdKeyDictionary()  # parameters of no wrapper that a loss has ever depended on
+        self._leaves = WeakIdKeyDictionary()  # all that this accumulation has reached, but for `_own`
         self.is_alone = True  # nothing else that the loss reaches could be reduced in a local backward
+        self.misweighted = MisweightedGradients()
+        self._others_left: dict[int, int] = {}  # by id, the versions of the gradients that it left in others
+        self._stepped: dict[int, int] = {}  # by id, the versions of gradients that an optimizer has used
         self._reached: dict[Reached, list[torch.Tensor]] = {}  # by this accumulation, with their parameters
         self._masks: dict[int, RemovableHandle] = {}
         self._backwards = 0
@@ -73,6 +79,10 @@ class Weighting:
     def restart(self) -> None:
         """The gradients have been used, so the next backward counts from zero."""
         self._left = None
+
+    def optimizer_stepped(self) -> None:
+        self.restart()
+        self._stepped = {id(p): version(p.grad) for p in (*self._own, *self._others()) if p.grad is not None}
 
     def awaits_reduction(self) -> bool:
         """In an unweighted backward: whether `.grad` still holds what local, weighted ones left there."""
@@ -96,9 +106,12 @@ class Weighting:
             raise UnsupportedError("the losses of one backward must all be weighted by the same wrapper")
         self._own, self._counted, self._factor = own, 0.0, None
         with plain_torch():
-            earlier = self._gradients([*own, *self._others()])
-            self._carry_count()
+            begins = self._carry_count()
+            parameters = [*own, *self._others()]
+            earlier = self._gradients(parameters)
+            self._mark_misweighted(parameters, begins)
         running.append(self)
+        self.misweighted.is_in_backward = True
         try:
             synchronised = self._is_synchronised = join()
         finally:
@@ -128,6 +141,15 @@ class Weighting:
             if self._masks:
                 self._mask(self._reached[wrapper])
 
+    def cover(self, leaves: Iterable[torch.Tensor]) -> None:
+        """The running backward is about to add to these gradients, which the wrapper does not reduce."""
+        with plain_torch():
+            new = [leaf for leaf in leaves if leaf not in self._leaves]
+            self._leaves.update(dict.fromkeys(new, True))
+            self._mark_left_over(new)
+            if self._masks:
+                self._mask(new)
+
     def send(self, active: bool) -> None:
         """Collective, once the ranks know that this step is weighted. One that has joined is not `active`."""
         totals = torch.stack([self._count, self._unit, torch.ones_like(self._unit)]).mul_(active)
@@ -151,23 +173,55 @@ class Weighting:
         grads = self._gradients(parameters)
         return bool(grads and _any_nonzero(grads))
 
-    def _carry_count(self) -> None:
-        """The count goes on while the gradients do. Whether they were zeroed in place shows on the device."""
+    def _carry_count(self) -> Flag:
+        """Returns whether a new accumulation begins. The count goes on for as long as the gradients do.
+
+        Whether those were zeroed in place shows only on the device.
+        """
         left = self._left
         if left is None or any(p.grad is None for p, _ in left) or (self._is_synchronised and not left):
             self._count.zero_()
-            self._reached = {}
-        elif suspects := self._changed() or (
+            self._reached, self._others_left = {}, {}
+            self._leaves.clear()
+            return True
+        if suspects := self._changed() or (
             self._gradients(p for p, _ in left) if self._is_synchronised else []
         ):
-            self._count.mul_(_any_nonzero(suspects))
+            self._count.mul_(goes_on := _any_nonzero(suspects))
+            return ~goes_on
+        return False
+
+    def _mark_misweighted(self, parameters: Sequence[torch.Tensor], begins: Flag) -> None:
+        """At the start of a backward, for the parameters that are known to take part."""
+        marks = self.misweighted
+        marks.unmark(None if begins is True else UNFINISHED)
+        if begins is True:
+            self._mark_left_over(self._own)
+            self.cover(list(self.outside))
+        left = self._others_left
+        for parameter in (p for p in parameters if id(p) in left):
+            if (grad := parameter.grad) is None or version(grad) != left[id(parameter)]:
+                is_clear = True if grad is None else ~self._is_nonzero(grad)
+                marks.mark([parameter], CLEARED_EARLY, [(self._count != 0) & is_clear])
+        if isinstance(begins, torch.Tensor) and (changed := set(map(id, self._changed()))):
+            kept = [p for p in parameters if p.grad is not None and id(p.grad) not in changed]
+            marks.mark(kept, LEFT_OVER, (begins & self._is_nonzero(_grad(p)) for p in kept))
+
+    def _mark_left_over(self, entering: Sequence[torch.Tensor]) -> None:
+        """The usual loop has cleared these, or zeroed them once since the step, and needs no kernel here."""
+        held = (p for p in entering if p.requires_grad and p.grad is not None)
+        suspects = [p for p in held if self._stepped.get(id(p)) != version(_grad(p)) - 1]
+        self.misweighted.mark(suspects, LEFT_OVER, (self._is_nonzero(_grad(p)) for p in suspects))
+
+    def _is_nonzero(self, grad: torch.Tensor) -> torch.Tensor:
+        return _any_nonzero([grad]).to(self.device)
 
     def _changed(self) -> list[torch.Tensor]:
         return [p.grad for p, seen in self._left or () if p.grad is not None and version(p.grad) != seen]
 
     def _others(self) -> list[torch.Tensor]:
         """The parameters that the loss reaches and this wrapper does not reduce."""
-        others = {id(p): p for group in (self.outside, *self._reached.values()) for p in group}
+        others = {id(p): p for group in (self.outside, self._leaves, *self._reached.values()) for p in group}
         for parameter in self._own if others else ():
             others.pop(id(parameter), None)
         return list(others.values())
@@ -215,6 +269,10 @@ class Weighting:
             elif self._is_synchronised:  # the reduction has failed, and its gradients are lost
                 return
             self._left = [(p, version(p.grad)) for p in self._own if p.grad is not None]
+            others = [p for p in self._others() if p.requires_grad and p.grad is not None]
+            self._others_left, self._stepped = {id(p): version(_grad(p)) for p in others}, {}
+            if not self._is_synchronised:
+                self.misweighted.mark(others, UNFINISHED, repeat(True))
 
     def _end_with_backward(self, is_last: bool = False) -> None:
         at_end_of_backward(partial(self._end, is_last), partial(self._raised, self._backwards))
@@ -226,7 +284,7 @@ class Weighting:
 
     def abandon(self) -> None:
         running.clear()
-        self._left = None
+        self._left, self.misweighted.is_in_backward = None, False
         while self._masks:
             self._masks.popitem()[1].remove()
 
@@ -235,6 +293,11 @@ def forget_failed_backward() -> None:
     """Outside any backward."""
     for weighting in running.copy():
         weighting.abandon()
+
+
+def _grad(parameter: torch.Tensor) -> torch.Tensor:
+    assert parameter.grad is not None
+    return parameter.grad
 
 
 def _power_of_two(value: torch.Tensor) -> torch.Tensor:

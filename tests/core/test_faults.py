@@ -371,3 +371,28 @@ def _out_of_step(rank, world, device):
 def test_ranks_that_make_different_calls(doomed):
     for outcome in doomed(2, _out_of_step):
         assert "rank 0 at the end of backward; rank 1 at checking weights" in outcome.error
+
+
+def _limits_of_several_wrappers(rank, world):
+    def wrap(**watchdog):
+        return gradhooks.DataParallel(mlp(), config={"watchdog": watchdog})
+
+    def limits():
+        config = first._gradhooks.group_reducer._watchdog._config
+        return config.warn_after, config.abort_after
+
+    first, seen = wrap(abort_after=200), []
+    later = [wrap(), wrap(warn_after=20)]
+    seen.append(limits())
+    later.append(wrap(abort_after=300))
+    seen.append(limits())
+    later.clear()
+    train(first, rank, "cpu", 1)
+    return [*seen, limits()]
+
+
+def test_a_later_wrapper_drops_no_limit_in_silence():
+    with Ranks(2) as ranks:
+        outcome = ranks.outcomes(_limits_of_several_wrappers)[0]
+    assert (outcome.value or outcome.traceback) == [(20, 200), (20, 300), (60, 200)]
+    assert outcome.output.count("share a watchdog") == 1 and "abort_after is 5 min" in outcome.output

@@ -104,3 +104,69 @@ def _saliency(rank, world, device, in_eval_mode):
 @pytest.mark.parametrize("in_eval_mode", [False, True])
 def test_one_ranks_analysis_is_not_averaged_with_its_peers_training(run_on, in_eval_mode):
     assert run_on(2, _saliency, in_eval_mode) == [2, 2]
+
+
+def _copied(net):
+    return {name: value.clone() for name, value in net.state_dict().items()}
+
+
+def loaded_by_swapping(net):
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        net.load_state_dict(_copied(net))
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+def loaded_by_assigning(net):
+    net.load_state_dict(_copied(net), assign=True)
+
+
+def layer_replaced(net):
+    net[0] = copy.deepcopy(net[0])
+
+
+def layer_replaced_and_then_its_weight(net):
+    layer_replaced(net)
+    net[0].weight = nn.Parameter(net[0].weight.detach().clone())
+
+
+def _replace_and_call_directly(rank, world, device, replace, after):
+    net = nn.Sequential(nn.Linear(1, 1, bias=False)).to(device)
+    model, x, seen = gradhooks.DataParallel(net), torch.tensor([1.0 + 2 * rank], device=device), []
+    for step in range(after + 2):
+        model.zero_grad()
+        if step == after:
+            replace(net)
+        (net if step >= after else model)(x).backward()
+        seen.append(net[0].weight.grad.item())
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("replace", "after"),
+    [
+        (loaded_by_swapping, 0),
+        (loaded_by_assigning, 0),
+        (loaded_by_assigning, 3),
+        (layer_replaced, 3),
+        (layer_replaced_and_then_its_weight, 3),
+    ],
+)
+def test_new_parameters_are_reduced_though_the_wrapper_is_bypassed(run_on, replace, after):
+    assert run_on(2, _replace_and_call_directly, replace, after) == [[2] * (after + 2)] * 2
+
+
+def _thaw_and_call_directly(rank, world, device):
+    net = nn.Sequential(nn.Linear(1, 1).requires_grad_(False), nn.Linear(1, 1)).to(device)
+    model, x = gradhooks.DataParallel(net), torch.ones(1, device=device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model(x).backward()
+    optimizer.step()
+    net[0].requires_grad_()(x).backward()
+    with pytest.raises(gradhooks.UnsupportedError, match="'0.weight' that was never reduced"):
+        optimizer.step()
+
+
+def test_a_step_on_a_gradient_that_no_hook_saw_is_an_error(run_on):
+    run_on(2, _thaw_and_call_directly)

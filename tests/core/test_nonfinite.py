@@ -146,3 +146,44 @@ def test_a_config_key_makes_it_an_error_on_every_rank(run_on, device, tmp_path):
 
 def test_the_check_can_be_turned_off(run_on, tmp_path):
     assert run_on(2, strict, tmp_path, "ignore") == [(0, [])] * 2
+
+
+def _beside_a_scaler(rank, world, device, at, order):
+    config = {"watchdog": {"on_nonfinite": "error"}}
+    scaled, plain = (gradhooks.DataParallel(nn.Linear(2, 1).to(device), config=config) for _ in range(2))
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (scaled, plain)]
+    scaler, x = torch.amp.GradScaler(device), torch.ones(2, device=device)
+    with pytest.raises(gradhooks.NonFiniteError, match=f"step {at} on rank 1"):
+        for step in range(at + 20):
+            scaled.zero_grad(), plain.zero_grad()
+            scaler.scale(scaled(x).sum() * (math.inf if step < 2 else 1)).backward()
+            if order == "steps first":
+                scaler.step(optimizers[0])
+            (plain(x).sum() * (math.nan if (step, rank) == (at, 1) else 1)).backward()
+            if order != "steps first":
+                scaler.step(optimizers[0])
+            scaler.update(), optimizers[1].step()
+            torch.get_device_module(device).synchronize()
+
+
+@pytest.mark.parametrize(("at", "order"), [(0, "steps first"), (0, "steps last"), (3, "steps last")])
+def test_a_scaler_excuses_only_the_gradients_that_it_scaled(run_on, at, order):
+    run_on(2, _beside_a_scaler, at, order)
+
+
+def _passed_on_by_hand(rank, world, device):
+    model = gradhooks.DataParallel(nn.Linear(2, 1).to(device), config={"watchdog": {"on_nonfinite": "error"}})
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler(device)
+    for step in range(12):
+        model.zero_grad()
+        output = model(torch.ones(2, device=device))
+        cached = output.detach().requires_grad_()
+        scaler.scale(cached.sum() * (math.inf if step in (0, 3) else 1)).backward()
+        output.backward(cached.grad)
+        scaler.step(optimizer), scaler.update()
+        torch.get_device_module(device).synchronize()
+    return model.stats()["nonfinite"], bool(model.module.weight.isfinite().all())
+
+
+def test_a_scaled_gradient_that_the_script_passes_on_by_hand_is_still_excused(run_on):
+    assert run_on(2, _passed_on_by_hand) == [(0, True)] * 2

@@ -1,5 +1,7 @@
 """The weight check sees every real difference, and ends no job whose replicas agree."""
 
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -10,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 import gradhooks
 from gradhooks.health.checksum import checksums
 from tests.core.oracle import batch, mlp, seeded
+from tests.ranks import Ranks, gpu_env
 
 OFTEN = {"watchdog": {"check_weights_every": 3}}
 CHANGES = {
@@ -132,3 +135,96 @@ def _idle_steps(rank, world, device):
 
 def test_a_step_that_changes_no_weight_is_no_drift(run_on):
     run_on(2, _idle_steps)
+
+
+def _skip_a_step(rank, world, device, layout):
+    net = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3))).to(device)
+    if layout == "frozen ends":
+        net[0].requires_grad_(False), net[2].requires_grad_(False)
+    model = gradhooks.DataParallel(net)
+    parts = [net] if layout == "frozen ends" else [net[:2], net[2]]
+    optimizers = [torch.optim.SGD(part.parameters(), 0.01) for part in parts]
+    with pytest.raises(gradhooks.DriftError, match="skipped a step"):
+        for step in range(40):
+            model.zero_grad()
+            model(batch(rank, step, device=device)).square().mean().backward()
+            for optimizer in optimizers[:-1] if (step, rank) == (30, 1) else optimizers:
+                optimizer.step()
+    return step
+
+
+@pytest.mark.parametrize("layout", ["frozen ends", "two optimizers"])
+def test_a_skipped_step_is_found_at_once_wherever_its_parameters_lie(run_on, layout):
+    assert run_on(2, _skip_a_step, layout) == [31, 31]
+
+
+def _rates_differ(rank, world, device):
+    model = gradhooks.DataParallel(mlp().to(device))
+    with pytest.raises(gradhooks.DriftError, match="at step 0"):
+        _train(model, rank, device, 30, torch.optim.SGD(model.parameters(), 0.01 * (1 + rank)))
+
+
+def test_drift_from_the_first_step_is_found_in_the_first_steps(run_on):
+    run_on(2, _rates_differ)
+
+
+def _end_a_job(rank, world, device, what):
+    from torch.distributed import destroy_process_group
+
+    model = gradhooks.DataParallel(mlp().to(device))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    _train(model, rank, device, 20, optimizer)
+    if rank == 1 and what.startswith("an edit"):
+        model.module[2].bias.detach().add_(0.01)
+    _train(model, rank, device, 1, optimizer)
+    if what == "steps on local gradients":
+        with model.no_sync():
+            _train(model, rank, device, 1, optimizer)
+    if rank == 0 and what == "rank 0 loads a checkpoint":
+        model.load_state_dict({name: value + 1 for name, value in model.state_dict().items()})
+    for parameter in model.parameters() if rank == 0 and what == "rank 0 copies an average in" else ():
+        parameter.data.mul_(0.9)
+    if what.endswith("deleted"):
+        del model, optimizer
+    destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("what", "differs"),
+    [
+        ("an edit", True),
+        ("an edit, and the model is deleted", True),
+        ("steps on local gradients", True),
+        ("nothing", False),
+        ("rank 0 loads a checkpoint", False),
+        ("rank 0 copies an average in", False),
+    ],
+)
+def test_the_weights_are_compared_when_the_job_ends(device, what, differs):
+    with Ranks(2, gpu_env(2) if device == "cuda" else {}, once=True) as ranks:
+        errors = [outcome.error for outcome in ranks.outcomes(_end_a_job, device, what)]
+    if differs:
+        assert all("DriftError: the replicas' weights differ at the end" in error for error in errors)
+    else:
+        assert errors == [None, None]
+
+
+EXITING = """
+import sys, torch, torch.distributed as dist, gradhooks
+rank = int(sys.argv[1])
+dist.init_process_group("gloo", f"file://{sys.argv[2]}/store", rank=rank, world_size=2)
+model = gradhooks.DataParallel(torch.nn.Linear(2, 1, bias=False))
+for _ in range(5):
+    [gradient] = torch.autograd.grad(model(torch.ones(2) + rank), [model.module.weight])
+    model.module.weight.detach().sub_(gradient)
+unclosed = open(f"{sys.argv[2]}/{rank}.txt", "w")
+unclosed.write("kept")
+"""
+
+
+def test_a_job_that_just_exits_with_different_replicas_fails_and_loses_no_output(tmp_path):
+    command = [sys.executable, "-c", EXITING]
+    ranks = [subprocess.Popen([*command, rank, tmp_path], stderr=subprocess.PIPE, text=True) for rank in "01"]
+    ends = [("DriftError" in rank.communicate(timeout=90)[1], rank.returncode) for rank in ranks]
+    assert (True, 1) in ends  # a rank that ends seconds before its peer has nothing to compare with
+    assert [(tmp_path / f"{rank}.txt").read_text() for rank in range(2)] == ["kept"] * 2

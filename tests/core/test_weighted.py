@@ -313,3 +313,72 @@ def others_synchronise_alone(rank, world, device):
 
 def test_other_wrappers_may_synchronise_when_this_one_does_not(run_on):
     run_on(2, others_synchronise_alone)
+
+
+COUNTS = [(10, 3), (11, 200), (1, 100), (3, 0)]  # for each step, on each rank
+
+
+def _late_leaf(rank, world, device, kind):
+    model = gradhooks.DataParallel(nn.Linear(1, 1).to(device))
+    leaf = torch.zeros((), device=device, requires_grad=True)
+    leaf = leaf if kind == "a plain tensor" else nn.Parameter(leaf.detach())
+    for step, counts in enumerate(COUNTS):
+        model.zero_grad()
+        leaf.grad, loss = None, model(torch.ones(1, device=device)).sum()
+        if step and kind == "inside a reentrant checkpoint":
+            loss = checkpoint(lambda loss: loss + leaf * (1 + rank), loss, use_reentrant=True)
+        elif step:
+            loss = loss + leaf * (1 + rank)
+        model.weighted(loss, counts[rank]).backward()
+        if step:
+            dist.all_reduce(total := torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.clone())
+            assert total.item() / world == pytest.approx((counts[0] + 2 * counts[1]) / sum(counts))
+
+
+@pytest.mark.parametrize("kind", ["a parameter", "a plain tensor", "inside a reentrant checkpoint"])
+def test_whatever_joins_the_loss_later_gets_the_weighted_mean(run_on, kind):
+    run_on(2, _late_leaf, kind)
+
+
+def _optimizers_out_of_step(rank, world, device, slow, set_to_none):
+    """One optimizer steps after each backward, and the other after every second."""
+    model = gradhooks.DataParallel(nn.Linear(1, 1).to(device))
+    extra = nn.Parameter(torch.zeros((), device=device))
+    groups = {"bias": [model.module.bias], "outside": [extra], "model": list(model.parameters())}
+    others = [p for p in (*model.parameters(), extra) if all(p is not each for each in groups[slow])]
+    seldom, often = torch.optim.SGD(groups[slow], 0.1), torch.optim.SGD(others, 0.1)
+    with pytest.raises(gradhooks.UnsupportedError, match="has the wrong size"):
+        for step, counts in enumerate(COUNTS):
+            model.weighted(model(torch.ones(1, device=device)).sum() + extra, counts[rank]).backward()
+            for optimizer in (often, seldom) if step % 2 else (often,):
+                optimizer.step()
+                optimizer.zero_grad(set_to_none)
+    return step
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("slow", ["bias", "outside", "model"])
+def test_a_step_on_a_gradient_from_another_span_than_the_count_is_refused(run_on, slow, set_to_none):
+    assert run_on(2, _optimizers_out_of_step, slow, set_to_none) == [1, 1]
+
+
+def _adversaries(rank, world, device, set_to_none):
+    torch.manual_seed(0)
+    plain = [nn.Linear(1, 1).to(device, torch.float64) for _ in range(2)]
+    wrapped = [gradhooks.DataParallel(copy.deepcopy(net)) for net in plain]
+    for maker, critic in (plain, wrapped):
+        optimizers = [torch.optim.SGD(net.parameters(), 0.1) for net in (maker, critic)]
+        for counts in COUNTS[:3]:
+            batches = [torch.full((n, 1), 1.0 + r, device=device).double() for r, n in enumerate(counts)]
+            x = torch.cat(batches) if maker is plain[0] else batches[rank]
+            for net, optimizer in zip((maker, critic), optimizers, strict=True):
+                optimizer.zero_grad(set_to_none)
+                loss = critic(maker(x) if net is maker else maker(x).detach()).square().mean()
+                (loss if maker is plain[0] else net.weighted(loss, len(x))).backward()
+                optimizer.step()
+    torch.testing.assert_close(*([p for net in nets for p in net.parameters()] for nets in (wrapped, plain)))
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_left_over_gradient_that_no_optimizer_uses_is_no_error(run_on, set_to_none):
+    run_on(2, _adversaries, set_to_none)

@@ -27,6 +27,7 @@ def test_the_survivors_of_a_kill_go_on_in_their_processes(fork, logs, device, ra
         *[(3, 0, device)] * 3,
         *[(2, 7, device)] * 2,
     ]
+    assert [each["modes"] for each in entries] == [[True, True]] * 3 + [[True, False]] * 2
     survivors = {process.pid for number, process in enumerate(job.processes) if number != rank}
     assert {end["pid"] for end in logs("ends")} == survivors
     assert [[each["rank"] for each in change["left"]] for change in job.changes] == [[rank]]
@@ -125,6 +126,7 @@ def join_and_outlive_the_first_ranks(job, logs):
     logs.release()
     job.finish()
     assert {end["pid"] for end in logs("ends")} == {process.pid for process in job.processes[2:]}
+    assert all(each["modes"] == [True, False] for each in logs("enters") if each["step"] > 3)
 
 
 @pytest.mark.parametrize("flags", [[], ["--scaler"], ["--accumulation=3"]], ids=str)

@@ -113,7 +113,7 @@ def main():
 
     def train():
         (folder / "began").touch()
-        note("enters", **place(), device=device.type, **gauges(args))
+        note("enters", **place(), device=device.type, modes=[net.training, net[-1].training], **gauges(args))
         if args.side_group:
             SIDE_GROUPS[:] = [dist.new_group()]
             dist.all_reduce(torch.ones(1, device=device), group=SIDE_GROUPS[-1])
@@ -131,6 +131,7 @@ def main():
             scaler.update()
             note("steps", **place(), seen=seen)
             seen = []
+            model.eval()  # as for an evaluation, in which a rank may be lost
             act("after")
             if args.leave_to_a_newcomer and dist.get_world_size() > 1 and not is_late:
                 signal.raise_signal(signal.SIGKILL)
@@ -138,6 +139,8 @@ def main():
             dist.all_reduce(counts)  # a loss here leaves the schedule a step behind
             ranks, holding = counts.tolist()
             assert ranks == dist.get_world_size()
+            model.train()
+            net[-1].train(sampler.step < 3)  # a lasting change, as when BatchNorm is frozen
             schedule.step()
             optimizer.zero_grad()
             if args.checkpoint and dist.get_rank() == 0 and sampler.step % 5 == 0:
