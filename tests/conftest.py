@@ -16,7 +16,31 @@ _NEEDS = {
     "ray": ["launch", "integrations"],
     "plotly": ["report"],
 }
-collect_ignore = [folder for module, folders in _NEEDS.items() if not find_spec(module) for folder in folders]
+_MISSING = [module for module in _NEEDS if not find_spec(module)]
+collect_ignore = [folder for module in _MISSING for folder in _NEEDS[module]]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--complete",
+        action="store_true",
+        help="fail if a missing package would leave tests out",
+    )
+
+
+def pytest_configure(config):
+    if _MISSING and config.getoption("complete"):
+        raise pytest.UsageError(_left_out())
+
+
+def pytest_terminal_summary(terminalreporter):
+    if _MISSING:
+        terminalreporter.write_line(_left_out(), yellow=True)
+
+
+def _left_out():
+    folders = ", ".join(f"tests/{folder}" for folder in dict.fromkeys(collect_ignore))
+    return f"These tests are left out, because {', '.join(_MISSING)} cannot be imported: {folders}."
 
 
 @pytest.fixture(scope="session")

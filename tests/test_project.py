@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -71,3 +73,10 @@ def test_a_wheel_would_hold_every_package():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = [".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("gradhooks/**/__init__.py")]
     assert sorted(listed) == sorted([*found, "gradhooks.launch"])
+
+
+def test_a_complete_run_refuses_to_leave_the_launchers_tests_out():
+    hide_ray = "import sys, pytest; sys.modules['ray'] = None; sys.exit(pytest.main(sys.argv[1:]))"
+    command = [sys.executable, "-c", hide_ray, "--complete", "--collect-only", "tests/test_project.py"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode and "ray" in result.stderr and "tests/launch" in result.stderr

@@ -37,6 +37,20 @@ jobs:
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: bash .ci/run
 
+  simulator:
+    name: The gpu tests on the simulator, with the newest torch
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    container:
+      image: python:3.11-bookworm
+      options: --privileged --init --shm-size 2g
+    env:
+      CUDA_TORCH: "2.16.*"
+    steps:
+      - run: apt-get update -qq && apt-get install -y -qq iproute2 strace
+      - uses: actions/checkout@v4
+      - run: bash tests/cudasim/check
+
   install:
     name: ${{ matrix.command }} on Python ${{ matrix.python }}
     strategy:

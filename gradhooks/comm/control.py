@@ -57,6 +57,7 @@ class ControlPlane:
         while True:
             topics, merged = self._finish(self._enter(topic, value, merge), topic)
             if topics == [topic]:
+                self._traffic.issued_before = self._issued()
                 return merged
             if _OFFER not in topics:  # or else a rank made an extra forward, and will come here next
                 self._refuse(topic)

@@ -30,6 +30,7 @@ class Traffic:
     hops: int = 0
     sent_bytes: int = 0
     backward_after: int = -1  # how many rounds it had entered when its latest backward began
+    issued_before: int = 0  # the script's own collectives, when the ranks last met in a round
 
 
 class Exchange:

@@ -29,13 +29,17 @@ class Inquiry:
         self._silent: list[int] = []
         self._all_heard = len(members) == 1
         self._blocked_since: dict[int, float] = {}
+        self._unchanged_since: dict[int, float] = {}
 
     def update(self, survey: Survey | None, mine: State, now: float) -> None:
         self._mine, self._now = mine, now
         if survey is None:
             return
-        members = self._members
+        members, earlier = self._members, self._peers
         self._peers = {members[n]: state for n, state in survey.states.items() if members[n] != self._rank}
+        self._unchanged_since |= {
+            rank: now for rank, state in self._peers.items() if state != earlier.get(rank)
+        }
         self._silent = [rank for rank in members.of(survey.silent) if rank != self._rank]
         self._all_heard = len({*members.of(survey.heard), self._rank}) == len(members)
         # It is in a call to torch.distributed that this rank has not matched, and may be waiting for that.
@@ -51,11 +55,17 @@ class Inquiry:
 
     def has_passed(self, rank: int | None) -> bool:
         """Whether that rank has begun a round, a backward or a collective that this one has not."""
-        state, mine = self._peers.get(-1 if rank is None else rank), self._mine
-        return state is not None and (
+        if rank is None or rank not in self._peers:
+            return False
+        state, mine = self._peers[rank], self._mine
+        # Gloo also counts sends and receives, so only the counts since the last round can be compared.
+        has_issued_more = state.issued - state.issued_before > mine.issued - mine.issued_before
+        is_stuck = state.collective is not None and self._unchanged_since[rank] < self._now - self._patience
+        return (
             state.rounds > mine.rounds
             or state.backward_after > mine.backward_after
-            or state.issued > mine.issued
+            or has_issued_more
+            or is_stuck
         )
 
     def fault(self, departed: Farewells, neighbours: Mapping[int, int], broken: str | None) -> Fault | None:

@@ -26,6 +26,7 @@ class State(NamedTuple):
     collective: str | None  # the one that it is inside
     line: str  # of the user's code
     backlog: int  # transfers that its device has yet to reach
+    issued_before: int = 0  # as many of `issued` as came before the last round
 
 
 def locate(thread: int, group: dist.ProcessGroup | None) -> tuple[str | None, str]:

@@ -117,7 +117,7 @@ class Watchdog:
         with suppress(RuntimeError):  # the other thread reports a device that has failed
             backlog = sum(stream.backlog() for stream in comm.streams) if can_relax_capture() else 0
         progress = comm.traffic.rounds, comm.traffic.backward_after, self._steps(), comm.issued()
-        return State(*progress, *locate(self._trainer, comm.group()), backlog)
+        return State(*progress, *locate(self._trainer, comm.group()), backlog, comm.traffic.issued_before)
 
     def _found(self, fault: Fault) -> None:
         if self._waits.fault is None:

@@ -61,8 +61,15 @@ class Review:
         check = self._replica.drift
         if self._check_every and check.wants_to_look(self.optimizer_steps > 0):  # no forward has looked
             check.look(self._reducer.weights, self._timeline.clock)
-        if self._check_every and ((self._step + 1) % self._check_every == 0 or self._step in _EARLY_CHECKS):
+        if self._check_every and self._is_check_due():
             check.request(self._step)
+
+    def _is_check_due(self) -> bool:
+        """Sharded weights come from one owner, and an early look would only hold up their gather."""
+        is_early = self._step in _EARLY_CHECKS and self._step < self._check_every
+        return (self._step + 1) % self._check_every == 0 or (
+            is_early and not self._replica.config.optimizer.shard
+        )
 
     def findings(self) -> Findings:
         replica, reducer, load = self._replica, self._reducer, self._reducer.planner.load_for_review()

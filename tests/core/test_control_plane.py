@@ -106,7 +106,8 @@ def _traffic_of_a_step(rank, world):
     """With no parameter unused, and with all but a few of this rank's own."""
     net = nn.ParameterList(torch.ones(2) for _ in range(400))
     net.register_buffer("count", torch.zeros(3))
-    model = gradhooks.DataParallel(net, config={"strategy": "single", "transport": "collective"})
+    config = {"strategy": "single", "transport": "collective", "watchdog.check_weights_every": 0}
+    model = gradhooks.DataParallel(net, config=config)
     traffic, costs = model._replica().comm.traffic, []
     for used in (net, net, net[rank::40]):
         model.zero_grad()

@@ -11,6 +11,10 @@ import torch
 import gradhooks
 from tests.ranks import SIMULATED, Ranks, gpu_env, pooled
 
+pytestmark = pytest.mark.xdist_group("torchs_own")  # so that the count can reuse the results
+LEAST_RUN = {"cpu": 10, "cuda": 68}  # a little under the counts, which vary with torch's release
+_skip_reasons = {}
+
 # Each reason, with the names that it covers, less "test_". A name that ends in "_" is a prefix.
 LEFT_OUT = {
     "a limit of DDP: it expects an error for a graph that gradhooks reduces": [
@@ -108,16 +112,39 @@ def ranks_for(device, folder):
     return Ranks(2, env | {"TEMP_DIR": str(folder)})
 
 
-@pytest.mark.parametrize("name", names_of_ddp_tests())
-def test_torchs_ddp_test(pools, tmp_path_factory, device, name):
+def run_unless_left_out(ranks, device, name):
     left_out = LEFT_OUT | (NOT_ON_NCCL if device == "cuda" else {}) | (NOT_SIMULATED if SIMULATED else {})
     for reason, names in left_out.items():
         if any(
             name == f"test_{each}" or (each[-1] == "_" and name.startswith(f"test_{each}")) for each in names
         ):
-            pytest.skip(reason)
+            return reason
+    return ranks.run(run_theirs, name)[0]
+
+
+@pytest.fixture
+def skip_reason(pools, tmp_path_factory, device):
+    """Runs one of torch's tests, unless it has run already. Gives None if it passed."""
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("torch's tests give each rank a GPU of its own")
-    ranks = pooled(pools, ("swapped", device), lambda: ranks_for(device, tmp_path_factory.mktemp("theirs")))
-    if reason := ranks.run(run_theirs, name)[0]:
+
+    def skip_reason(name):
+        if (device, name) not in _skip_reasons:
+            ranks = pooled(
+                pools, ("swapped", device), lambda: ranks_for(device, tmp_path_factory.mktemp("theirs"))
+            )
+            _skip_reasons[device, name] = run_unless_left_out(ranks, device, name)
+        return _skip_reasons[device, name]
+
+    return skip_reason
+
+
+@pytest.mark.parametrize("name", names_of_ddp_tests())
+def test_torchs_ddp_test(skip_reason, name):
+    if reason := skip_reason(name):
         pytest.skip(reason)
+
+
+def test_no_fewer_of_them_run_than_expected(skip_reason, device):
+    """A change in torch's file, or in how it skips, could otherwise leave these tests empty but green."""
+    assert sum(skip_reason(name) is None for name in names_of_ddp_tests()) >= LEAST_RUN[device]
