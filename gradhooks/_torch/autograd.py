@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, get_gradient_edge
 
 from gradhooks._torch.names import find, needs, private
@@ -109,6 +110,11 @@ without_subclasses = private("torch._C:DisableTorchFunctionSubclass")
 @needs("torch._C:_functions.AccumulateGrad")
 def is_accumulator(node: Node) -> bool:
     return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
+def is_reentrant_checkpoint(node: Node) -> bool:
+    """torch's, DeepSpeed's and Megatron's all keep the function to recompute under this name."""
+    return isinstance(node, BackwardCFunction) and hasattr(node, "run_function")
 
 
 def node_hooks(node: Node) -> list[object]:

@@ -7,16 +7,20 @@ import torch
 
 
 class TrainingModes:
-    """A module goes back to the mode that it had in every backward of the last completed step.
+    """The modules go back to the modes that they had when the loop last asked the sampler for a batch.
 
-    If it changed modes within that step, the loop sets them itself, and it goes back to the mode that it had
-    when `elastic.run` was called. Like a schedule, this has a state that reaches ranks that join.
+    If a step has been completed since, a module gets the mode that it had in that step's backwards. If it had
+    both, the loop sets modes itself, and it gets the one that it had when `elastic.run` was called.
+    Like a schedule, this has a state that reaches ranks that join.
     """
 
     def __init__(self, models: Sequence[torch.nn.Module]) -> None:
         self._modules = [module for model in models for module in model.modules()]
         self._first = self._settled = self._now()
         self._seen: list[list[bool]] = []  # the different ones in this step
+
+    def batch_wanted(self) -> None:
+        self._settled = self._now()
 
     def backward_ended(self) -> None:
         if (modes := self._now()) not in self._seen:

@@ -106,6 +106,7 @@ class Progress:
             )
         if threading.get_ident() == self._thread:
             self.settled = True
+            self._state.modes.batch_wanted()
             self._pause_if_due(0)
 
     def _pause_if_due(self, later: int) -> None:

@@ -5,11 +5,15 @@ from typing import ClassVar, Protocol
 
 import torch
 
-from gradhooks._torch.autograd import post_accumulate_hooks, reattach_post_accumulate_hooks
+from gradhooks._torch.autograd import post_accumulate_hooks, reattach_post_accumulate_hooks, version
 from gradhooks.errors import HookError
 from gradhooks.handle import Handle
 
 _MARK = "gradhooks_wrapper_hook"
+_SAW_A_PART = (
+    "it changed only a part of the gradient, which a reentrant checkpoint delivered after the rest had left. "
+    "Repeat the step, which will wait for the whole, or pass use_reentrant=False."
+)
 
 
 class Owner(Protocol):
@@ -31,19 +35,25 @@ class Owner(Protocol):
 class WrapperHook:
     """Marks the one hook that hands a parameter's gradient to a wrapper. A new one replaces any other."""
 
-    __slots__ = ("handle", "name", "owner")
+    __slots__ = ("handle", "has_left", "name", "owner")
     owner: Owner
     made: ClassVar[int] = 0  # in this process, so that a cached owner can be known to be out of date
 
     def __init__(
-        self, hook: Callable[[torch.Tensor], None], name: str, parameter: torch.Tensor, owner: Owner
+        self,
+        hook: Callable[[torch.Tensor], None],
+        name: str,
+        parameter: torch.Tensor,
+        owner: Owner,
+        has_left: Callable[[], bool],
     ) -> None:
+        """`has_left` says whether a part of the running backward's gradient is in its bucket already."""
         if earlier := find_wrapper_hook(parameter):
             earlier.handle.remove()
             earlier.owner.release(parameter)
         WrapperHook.made += 1
         setattr(hook, _MARK, self)
-        self.name, self.owner = name, owner
+        self.name, self.owner, self.has_left = name, owner, has_left
         self.handle: Handle = _register(parameter, hook)
 
 
@@ -64,10 +74,13 @@ def register_reduce_hook(parameter: torch.Tensor, fn: Callable[[torch.Tensor], o
     def run(parameter: torch.Tensor) -> None:
         if parameter.grad is None:
             return
+        ours, grad = find_wrapper_hook(parameter), parameter.grad
+        is_extra_part, before = ours is not None and ours.has_left(), version(grad)
         try:
             fn(parameter)
+            if is_extra_part and (parameter.grad is not grad or version(grad) != before):
+                raise RuntimeError(_SAW_A_PART)
         except Exception as error:
-            ours = find_wrapper_hook(parameter)
             name = repr(ours.name) if ours else f"of shape {tuple(parameter.shape)}"
             hook = getattr(fn, "__qualname__", repr(fn))
             message = f"the reduce hook {hook} on the parameter {name} raised {type(error).__name__}: {error}"

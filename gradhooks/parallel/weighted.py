@@ -9,10 +9,9 @@ from numbers import Real
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
 from torch.overrides import get_default_nowrap_functions
 
-from gradhooks._torch.autograd import is_accumulator, without_subclasses
+from gradhooks._torch.autograd import is_accumulator, is_reentrant_checkpoint, without_subclasses
 from gradhooks._torch.capture import hidden_from_dynamo, never_compiled
 from gradhooks._torch.ddp import map_tensors, plain_torch
 from gradhooks.errors import UnsupportedError
@@ -77,7 +76,7 @@ def _leaves(roots: Iterable[torch.Tensor], recompute: Callable[..., Any]) -> Ite
     for node in walk([root.grad_fn for root in roots if root.grad_fn]):
         if is_accumulator(node):
             yield node.variable
-        elif isinstance(node, BackwardCFunction) and hasattr(node, "run_function"):
+        elif is_reentrant_checkpoint(node):
             node.run_function = partial(recompute, node.run_function)
 
 

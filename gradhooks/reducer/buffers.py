@@ -56,6 +56,11 @@ class BufferSync:
     def forget(self) -> None:
         self._copies, self._signature, self._is_due = [], None, False
 
+    def expect_replays(self) -> None:
+        """A captured step changes the buffers unseen. The next evaluation gets all of rank 0's."""
+        self.forget()
+        self._round, self._is_due = self._comm.traffic.rounds, True
+
     def keep_copy(self, buffers: Sequence[torch.Tensor]) -> None:
         """Local, for buffers that have just been made the same on all ranks."""
         self._root = 0

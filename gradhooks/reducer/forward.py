@@ -73,6 +73,7 @@ def after_forward(replica: Replica, output: Any, training: bool) -> Any:
     for root in {each.grad_fn for each in tensors if each.grad_fn and not isinstance(each, WeightedTensor)}:
         root.register_prehook(OwnHook(_output_reached, weakref.ref(replica)))
     if not replica.stale:
+        replica.reducer.look_for_checkpoints(roots)
         replica.reducer.fast_paths.after_forward(roots, observing=replica.reducer.planner.profiling)
     return output
 

@@ -6,10 +6,11 @@ from itertools import compress, count, repeat
 from operator import ne
 
 import torch
+from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from gradhooks._torch import dtensor
-from gradhooks._torch.autograd import in_backward, post_accumulate_hooks
+from gradhooks._torch.autograd import in_backward, is_reentrant_checkpoint, post_accumulate_hooks
 from gradhooks.buckets.buffer import GradientBuffer
 from gradhooks.buckets.layout import Bucket, Form, Layout, gradient_forms
 from gradhooks.buckets.shards import as_shards
@@ -22,6 +23,7 @@ from gradhooks.hooks.reduce_hooks import WrapperHook, find_wrapper_hook, run_las
 from gradhooks.plan import Plan
 from gradhooks.planning.planner import Planner
 from gradhooks.reducer.accumulators import Accumulators
+from gradhooks.reducer.backward_end import walk
 from gradhooks.reducer.bucket_reducer import BucketReducer
 from gradhooks.reducer.fast_paths import FastPaths
 from gradhooks.reducer.inventory import Inventory
@@ -77,8 +79,9 @@ class ModuleReducer:
 
     def attach(self, owner: Participant) -> None:
         """Collective. Hook the parameters and allocate the buffer, once the earlier reducer has let go."""
-        for hook, name, parameter in zip(self.readiness.hooks, self.names, self.parameters, strict=True):
-            self._hooks.append(WrapperHook(hook, name, parameter, owner))
+        for number, (hook, parameter) in enumerate(zip(self.readiness.hooks, self.parameters, strict=True)):
+            has_left = partial(self.readiness.has_left, number)
+            self._hooks.append(WrapperHook(hook, self.names[number], parameter, owner, has_left))
             if dtensor.is_dtensor(parameter) and parameter.requires_grad:
                 self._placement_hooks.append(parameter.register_hook(partial(dtensor.placed_like, parameter)))
         self._hook_tables = list(map(post_accumulate_hooks, self.parameters))
@@ -105,6 +108,11 @@ class ModuleReducer:
         """A CUDA graph has recorded the buffer's addresses, and may be replayed whatever becomes of this."""
         self.planner.freeze()
         self._replayed += self.buffer.memory()
+
+    def look_for_checkpoints(self, roots: Collection[Node]) -> None:
+        """A reentrant one may deliver a gradient in several parts, and a user's hook must see their sum."""
+        if not self.readiness.may_come_in_parts and sum(map(len, self._hook_tables)) > len(self._hook_tables):
+            self.readiness.may_come_in_parts = in_backward() or any(map(is_reentrant_checkpoint, walk(roots)))
 
     def check_hooks(self) -> bool:
         """False if ours are gone. They take `.grad` away, so they go behind any that the user has added."""

@@ -41,6 +41,7 @@ class Readiness:
         self._unused: list[int] | None = None  # in the last pass; None before the first
         self._varied = 0
         self._unpredictable: set[int] = set()  # they have come after the engine said that they would not
+        self.may_come_in_parts = False  # a reentrant checkpoint has been seen
         self._held: list[int] = []  # back, in the coming pass
         self._hooks = QuietHooks(len(parameters), self._arrive)
         self._uncounted = self._hooks.uncounted
@@ -81,12 +82,12 @@ class Readiness:
         self._early: set[int] = set()
         self._written_off: list[int] = []
         self._closers: list[int] = []  # each completed a batch
-        if self._unused is None:
-            # Nothing says yet how many parts a gradient comes in, and a user's hook must see their sum.
+        if self._unused is None or self.may_come_in_parts:
+            # Nothing says how many parts a gradient comes in, and a user's hook must see their sum.
             for number in range(len(self._parts)):
                 if len(post_accumulate_hooks(self._parameters[number])) > 1:
                     self._expected[number] = _NEVER
-        elif in_backward:
+        if self._unused is not None and in_backward:
             self._write_off(range(len(self._parts)) if self._varied else self._unused)
         self._waiting = self._expected.copy()
         self._counting = True
@@ -122,6 +123,13 @@ class Readiness:
             if any(self._waiting)
             else self._written_off
         )
+
+    def has_left(self, number: int) -> bool:
+        """Whether an earlier part of this gradient has gone into its bucket. If so, none will again."""
+        batch = self._batch_of[number]
+        has_left = self._counting and batch >= 0 and self._expected[number] > 0 and not self._in_batch[batch]
+        self.may_come_in_parts |= has_left
+        return has_left
 
     def is_full(self, bucket: int) -> bool:
         return not self._in_bucket[bucket]

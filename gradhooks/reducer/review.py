@@ -104,6 +104,7 @@ class Review:
         replica, reducer = self._replica, self._reducer
         if self.captured:
             reducer.keep_for_replay()
+            replica.buffer_sync.expect_replays()
             return
         if self._details is not None and measured and reducer.planner.probing:
             self._probe(self._details)

@@ -11,7 +11,7 @@ from torch.distributed.algorithms.join import Join, Joinable
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from gradhooks._torch import autograd, ddp, distributed
+from gradhooks._torch import autograd, ddp, distributed, nccl
 from gradhooks.comm.collective import Gloo, finished
 from gradhooks.reducer.backward_end import at_end_of_backward
 
@@ -112,7 +112,8 @@ def test_a_backend_of_our_own(run):
 
 def _synchronous(rank, world):
     store = dist.PrefixStore("synchronous", dist.group.WORLD.get_group_store())
-    backend, sums = distributed.nccl_backend(store, dist.group.WORLD, 60), []
+    own = nccl.OwnBackend(store, dist.group.WORLD, torch.device("cuda", torch.cuda.current_device()), 60)
+    backend, sums = own.collectives, []
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(2):  # the first call connects, and blocks the host
             value = torch.full((1 << 20,), rank + 1.0, device="cuda")

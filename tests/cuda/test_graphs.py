@@ -92,6 +92,21 @@ def test_a_split_embedding_is_captured(run_nccl):
     run_nccl(2, _with_a_split_table)
 
 
+def _evaluate_after_replays(rank, world):
+    trainer = Trainer(gradhooks.DataParallel(normed()), batch(rank, 0))
+    trainer.eager([batch(rank, 0)] * 2)
+    trainer.replay(trainer.capture(), [batch(rank, step) for step in range(3)])
+    own = trainer.model.module[1].running_mean.tolist()
+    with torch.no_grad():
+        trainer.model.eval()(trainer.input)
+    return own, trainer.model.module[1].running_mean.tolist()
+
+
+def test_an_evaluation_after_replays_gets_rank_0s_buffers(run_nccl):
+    (roots, root_saw), (others, other_saw) = run_nccl(2, _evaluate_after_replays)
+    assert roots == root_saw == other_saw != others
+
+
 def _ends_with_a_live_graph(rank, world):
     trainer = Trainer(gradhooks.DataParallel(normed()), batch(rank, 0))
     trainer.eager([batch(rank, 0)] * 2)
