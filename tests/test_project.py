@@ -17,7 +17,7 @@ from gradhooks.config import StrategyConfig, load
 from gradhooks.strategies import ParameterInfo
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, *languages):

@@ -48,7 +48,7 @@ def measure(job: Job, device: torch.device, progress: Callable[[str], None]) -> 
 
 
 def _read_back_zeros() -> None:
-    """The checks of weights and buffers still run, but what skipped kernels leave must not fail them."""
+    """The check of weights still runs, but what skipped kernels leave must not fail it."""
     read = Readback.value
 
     def zeros(readback: Readback) -> Any:
