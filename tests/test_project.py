@@ -64,7 +64,7 @@ def test_the_manuals_strategy():
 
 
 def test_every_page_is_listed_and_every_error_explained():
-    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+    assert all(f"({page.relative_to(ROOT)})" in PAGES[0].read_text() for page in PAGES[1:])
     explained = (ROOT / "docs/errors.md").read_text()
     assert all(name in explained for name in gradhooks.__all__ if name.endswith("Error"))
 
