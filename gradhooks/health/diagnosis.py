@@ -27,7 +27,7 @@ class Inquiry:
         self._rank, self._members, self._mine, self._patience = rank, members, mine, patience
         self._peers: dict[int, State] = {}
         self._silent: list[int] = []
-        self._all_heard = len(members) == 1
+        self._heard = {rank}
         self._blocked_since: dict[int, float] = {}
         self._unchanged_since: dict[int, float] = {}
 
@@ -41,7 +41,7 @@ class Inquiry:
             rank: now for rank, state in self._peers.items() if state != earlier.get(rank)
         }
         self._silent = [rank for rank in members.of(survey.silent) if rank != self._rank]
-        self._all_heard = len({*members.of(survey.heard), self._rank}) == len(members)
+        self._heard = {*members.of(survey.heard), self._rank}
         # It is in a call to torch.distributed that this rank has not matched, and may be waiting for that.
         self._blocked_since = {
             rank: self._blocked_since.get(rank, now)
@@ -49,13 +49,17 @@ class Inquiry:
             if state.collective and state.issued > mine.issued and state.rounds < mine.rounds
         }
 
+    @property
+    def _all_heard(self) -> bool:
+        return len(self._heard) == len(self._members)
+
     def a_peer_went_on(self) -> bool:
         """Whether one began its backward in place of entering the round that this rank is in."""
         return any(state.backward_after == self._mine.rounds - 1 for state in self._peers.values())
 
     def has_passed(self, rank: int | None) -> bool:
         """Whether that rank has begun a round, a backward or a collective that this one has not."""
-        if rank is None or rank not in self._peers:
+        if rank not in self._heard or rank not in self._peers:  # what the store holds may be old
             return False
         state, mine = self._peers[rank], self._mine
         # Gloo also counts sends and receives, so only the counts since the last round can be compared.

@@ -90,6 +90,8 @@ def _slow_edit(rank, world, device):
     net = Scaled(rank).to(device)
     net.register_buffer("table", torch.zeros(3 << 20, device=device))
     model = gradhooks.DataParallel(net)
+    dist.all_reduce(torch.zeros(1, device=device))
+    time.sleep(1 - rank)  # this stall leaves a state of rank 0's in the store, which is old by the evaluation
     model().backward()
     if rank == 0:
         time.sleep(1)
