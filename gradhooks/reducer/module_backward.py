@@ -49,6 +49,7 @@ class ModuleBackward:
         self._unbucketed = UnbucketedGradients(reducer, self._packer, replica.comm.world)
         queue.admit(reducer, self._packer, review.detailed)
         clock = self._arrival_clock()
+        reducer.hold_back_hooked_gradients()
         reducer.readiness.start(partial(queue.batch_arrived, reducer), clock, in_backward)
         if in_backward:
             reducer.readiness.hush(reducer.accumulators.will_run_here)

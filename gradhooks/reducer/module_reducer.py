@@ -61,6 +61,8 @@ class ModuleReducer:
         self.fast_paths = FastPaths(comm, config, names, self.parameters, tables, self.readiness)
         self._hooks: list[WrapperHook] = []
         self._hook_tables: list[dict[int, object]] = []
+        self._user_hooks = 0  # how many the last pass had
+        self._has_walked = False  # a graph since the last pass, in search of checkpoints
         self._placement_hooks: list[RemovableHandle] = []
         self._replayed: list[torch.UntypedStorage] = earlier._replayed if earlier else []
         same = earlier if earlier is not None and self._has_same_gradients(earlier) else None
@@ -111,12 +113,24 @@ class ModuleReducer:
 
     def look_for_checkpoints(self, roots: Collection[Node]) -> None:
         """A reentrant one may deliver a gradient in several parts, and a user's hook must see their sum."""
-        if not self.readiness.may_come_in_parts and sum(map(len, self._hook_tables)) > len(self._hook_tables):
+        if not self.readiness.may_come_in_parts and self._count_user_hooks():
             self.readiness.may_come_in_parts = in_backward() or any(map(is_reentrant_checkpoint, walk(roots)))
+            self._has_walked = True
+
+    def hold_back_hooked_gradients(self) -> None:
+        """Before a pass. A gradient with a user's hook leaves early only if it is known to come whole."""
+        has_walked, earlier = self._has_walked, self._user_hooks
+        self._has_walked, self._user_hooks = False, self._count_user_hooks()
+        if self._user_hooks and (
+            self.readiness.may_come_in_parts or not has_walked or self._user_hooks != earlier
+        ):
+            for number, table in enumerate(self._hook_tables):
+                if len(table) > 1:
+                    self.readiness.hold_back_once(number)
 
     def check_hooks(self) -> bool:
         """False if ours are gone. They take `.grad` away, so they go behind any that the user has added."""
-        if sum(map(len, self._hook_tables)) == len(self._hook_tables):
+        if not self._count_user_hooks():
             return True
         for number in compress(count(), map(ne, map(len, self._hook_tables), repeat(1))):
             if find_wrapper_hook(self.parameters[number]) is None:
@@ -141,6 +155,9 @@ class ModuleReducer:
     @property
     def weights(self) -> dict[str, torch.Tensor]:
         return dict(zip(self.names, map(dtensor.local, self.parameters), strict=True))
+
+    def _count_user_hooks(self) -> int:
+        return sum(map(len, self._hook_tables)) - len(self._hook_tables)
 
     def _layout_for(self, plan: Plan) -> Layout:
         order = [name for bucket in plan.buckets for name in bucket.names]

@@ -82,11 +82,6 @@ class Readiness:
         self._early: set[int] = set()
         self._written_off: list[int] = []
         self._closers: list[int] = []  # each completed a batch
-        if self._unused is None or self.may_come_in_parts:
-            # Nothing says how many parts a gradient comes in, and a user's hook must see their sum.
-            for number in range(len(self._parts)):
-                if len(post_accumulate_hooks(self._parameters[number])) > 1:
-                    self._expected[number] = _NEVER
         if self._unused is not None and in_backward:
             self._write_off(range(len(self._parts)) if self._varied else self._unused)
         self._waiting = self._expected.copy()

@@ -65,7 +65,7 @@ def test_what_a_hook_changes_is_what_gets_reduced(run_on, when):
     run_on(2, _changes_are_reduced, when)
 
 
-def _parts_vary(rank, world, device, through_wrapper):
+def _parts_vary(rank, world, device, calls):
     net = Net().to(device)
     model, refused = gradhooks.DataParallel(net, config={"strategy": "per_parameter"}), []
     for parameter in net.parameters():
@@ -80,21 +80,24 @@ def _parts_vary(rank, world, device, through_wrapper):
         def loop(target, rank, step=step, repeated=repeated):
             for parameter in target.parameters() if target not in (model, net) else ():
                 gradhooks.register_reduce_hook(parameter, _clip)
-            target(batch(rank, step, device=device).requires_grad_(), repeated).sum().backward()
+            x = batch(rank, step, device=device).requires_grad_()
+            direct = net if target is model else target
+            wrapped = target(x, repeated if calls == "wrapper" else (0,)).sum() if calls != "direct" else 0
+            (wrapped + (direct(x, repeated).sum() if calls != "wrapper" else 0)).backward()
 
         net.zero_grad()
         expected = mean_gradients(net, world, loop)
         try:
-            loop(model if through_wrapper else net, rank)
+            loop(model, rank)
             assert_gradients(net, expected)
         except gradhooks.HookError as error:
             refused.append((step, "only a part" in str(error)))
     return refused
 
 
-@pytest.mark.parametrize(("through_wrapper", "refused"), [(True, []), (False, [(3, True)])])
-def test_a_hook_sees_the_whole_of_a_gradient_whose_parts_vary(run_on, through_wrapper, refused):
-    assert run_on(2, _parts_vary, through_wrapper) == [refused] * 2
+@pytest.mark.parametrize(("calls", "refused"), [("wrapper", []), ("direct", []), ("both", [(3, True)])])
+def test_a_hook_sees_the_whole_of_a_gradient_whose_parts_vary(run_on, calls, refused):
+    assert run_on(2, _parts_vary, calls) == [refused] * 2
 
 
 def explode(parameter):
