@@ -11,6 +11,7 @@ from gradhooks.errors import ConfigError
 from gradhooks.text import escaped
 
 FORMAT = 1
+COMPACT_DTYPES = ("bfloat16", "float16")
 _MAX_FILE_BYTES = 64 << 20
 
 
@@ -21,6 +22,8 @@ class BucketPlan:
     split: str | None = None
     """For an embedding alone in its bucket. "tied": the bucket carries its dense part, and the touched rows
     follow. "rows": only rows travel, and the bucket stays home unless a rank has a dense gradient."""
+    compact: str | None = None
+    """The 16-bit dtype in which its float32 gradients make their first hop. What that cuts off follows."""
 
 
 @dataclass(frozen=True)
@@ -34,16 +37,24 @@ class Plan:
         lines = [f"{'bucket':>6}  {'bytes':>13}  parameters"]
         for index, bucket in enumerate(self.buckets):
             note = {"tied": " (dense part; rows follow)", "rows": " (rows only)"}.get(bucket.split or "", "")
+            note += f" (first hop in {bucket.compact})" if bucket.compact else ""
             lines.append(f"{index:>6}  {bucket.nbytes:>13,}  {summarize(bucket.names)}{note}")
         return "\n".join(lines)
 
     def to_dict(self) -> dict[str, Any]:
-        buckets = [{"bytes": b.nbytes, "parameters": list(b.names), "split": b.split} for b in self.buckets]
+        buckets = [
+            {"bytes": b.nbytes, "parameters": list(b.names), "split": b.split}
+            | ({"compact": b.compact} if b.compact else {})
+            for b in self.buckets
+        ]
         return {"format": FORMAT, "strategy": self.strategy, "buckets": buckets}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Plan":
-        buckets = (BucketPlan(tuple(b["parameters"]), int(b["bytes"]), b["split"]) for b in data["buckets"])
+        buckets = (
+            BucketPlan(tuple(b["parameters"]), int(b["bytes"]), b["split"], b.get("compact"))
+            for b in data["buckets"]
+        )
         return cls(data["strategy"], tuple(buckets))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -80,6 +91,8 @@ def _check_buckets(buckets: Any) -> None:
             raise ValueError(f'the "parameters" of bucket {index} are not a list of names')
         if split and split not in ("tied", "rows"):
             raise ValueError(f'the "split" of bucket {index} is not "tied", "rows" or null')
+        if bucket.get("compact") not in (None, *COMPACT_DTYPES):
+            raise ValueError(f'the "compact" of bucket {index} is not "bfloat16", "float16" or null')
         for name in names:
             if name in seen:
                 raise ValueError(f"bucket {index} repeats the parameter {name!r}")

@@ -2,16 +2,26 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
 from gradhooks._torch.autograd import storage_owners
-from gradhooks.buckets.layout import Kind, Layout, Span
+from gradhooks.buckets.layout import Bucket, Kind, Layout, Span
 from gradhooks.comm.stream import Channel
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
+
+
+class NarrowSlots(NamedTuple):
+    """A compact bucket's slots in 16 bits. They take the first half of its memory."""
+
+    flat: torch.Tensor
+    views: dict[int, torch.Tensor]
+    gaps: list[torch.Tensor]  # the padding
 
 
 class GradientBuffer:
@@ -31,6 +41,18 @@ class GradientBuffer:
                 self._regions.clear()
             self._regions[key] = self._private[span.kind][span.start : span.stop]
         return self._regions[key]
+
+    def narrow(self, bucket: Bucket) -> NarrowSlots:
+        if bucket not in self._narrow:
+            assert bucket.narrow_dtype is not None
+            flat = self.region(bucket).view(bucket.narrow_dtype)[: bucket.stop - bucket.start]
+            with torch.inference_mode(False):
+                views = {number: self.layout.view(number, flat, bucket.start) for number in bucket.numbers}
+            gaps = (self.layout.padding(number, bucket.start) for number in bucket.numbers)
+            self._narrow[bucket] = NarrowSlots(
+                flat, views, [flat[gap] for gap in gaps if gap.stop > gap.start]
+            )
+        return self._narrow[bucket]
 
     def flat(self) -> list[torch.Tensor]:
         """All slots, in one tensor for each dtype and device."""
@@ -73,6 +95,7 @@ class GradientBuffer:
     def _lay_out(self, reuse: bool) -> None:
         layout, self.views = self.layout, [torch.empty(0, device="cpu")] * len(self._parameters)
         self._regions: dict[tuple[Kind, int, int], torch.Tensor] = {}
+        self._narrow: WeakKeyDictionary[Bucket, NarrowSlots] = WeakKeyDictionary()
         self._private: dict[Kind, torch.Tensor] = {}
         with torch.inference_mode(False):
             if not reuse:

@@ -25,6 +25,8 @@ _DEVICE_BATCH_BYTES = 128 << 20
 # No kernel both copies and divides many tensors. From this size on, a gradient gets a kernel of its own that
 # does both. Smaller ones are copied together, and divided on the communication stream.
 _DEVICE_LARGE_BYTES = 2 << 20
+# Checking each gradient apart costs the host microseconds. Below this mean size, a device reads it in less.
+_DEVICE_COARSE_BYTES = 256 << 10
 
 
 class Kind(NamedTuple):
@@ -74,9 +76,9 @@ class Batch(Span):
     """The slots that are filled by one copy. On CUDA that is a whole bucket, unless it is very large."""
 
     bucket: int
-    large: frozenset[
-        int
-    ]  # on a device, the slots that are divided as they are copied, each by its own kernel
+    large: frozenset[int]  # on a device, the slots that each get a kernel that copies and divides
+    is_coarse: bool  # on a device, its gradients are large enough to be checked one by one
+    is_compact: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +88,11 @@ class Bucket(Span):
     label: str
     batches: tuple[Batch, ...]
     undivided: tuple[slice, ...]  # the parts of its memory that the communication stream has to divide
+
+    @property
+    def narrow_dtype(self) -> torch.dtype | None:
+        """That of its first hop, if it is compact."""
+        return getattr(torch, self.plan.compact) if self.plan.compact else None
 
 
 class Layout:
@@ -119,7 +126,8 @@ class Layout:
         for index, planned in enumerate(plan.buckets):
             numbers = sorted(map(self._numbers.__getitem__, planned.names), key=self._places.__getitem__)
             batches = tuple(
-                Batch(*self._span(run), index, self._large(run)) for run in self._batches(numbers)
+                Batch(*self._span(run), index, self._large(run), self._is_coarse(run), bool(planned.compact))
+                for run in self._batches(numbers)
             )
             label = f"bucket {index} ({summarize(planned.names)})"
             buckets.append(
@@ -132,6 +140,12 @@ class Layout:
         _, shape, strides = self.forms[number]
         offset = int(memory.storage_offset()) + self.offsets[number] - start
         return memory.new_empty(0).set_(memory.untyped_storage(), offset, shape, strides)
+
+    def padding(self, number: int, start: int) -> slice:
+        """What lies between a slot's values and the next slot, in memory that begins at offset `start`."""
+        return slice(
+            self.offsets[number] + self.forms[number].shape.numel() - start, self._stop(number) - start
+        )
 
     def _stop(self, number: int) -> int:
         kind, shape, _ = self.forms[number]
@@ -147,6 +161,11 @@ class Layout:
         dtype, device = self.forms[batch[0]].kind
         least = 0 if len(batch) == 1 else _DEVICE_LARGE_BYTES // dtype.itemsize
         return frozenset(n for n in batch if device.type != "cpu" and self.forms[n].shape.numel() >= least)
+
+    def _is_coarse(self, batch: Sequence[int]) -> bool:
+        dtype, device = self.forms[batch[0]].kind
+        sizes = [self.forms[number].shape.numel() * dtype.itemsize for number in batch]
+        return device.type != "cpu" and all(sizes) and sum(sizes) >= len(sizes) * _DEVICE_COARSE_BYTES
 
     def _undivided(self, batches: Sequence[Batch]) -> tuple[slice, ...]:
         if batches[0].kind.device.type == "cpu":

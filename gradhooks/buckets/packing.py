@@ -6,15 +6,17 @@ that is on its way.
 
 from collections.abc import Mapping, Sequence
 from itertools import compress, count, repeat
-from operator import attrgetter, is_not
+from operator import attrgetter, is_, is_not, not_
 from time import thread_time
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from gradhooks._torch.autograd import foreach_copy, foreach_zero
 from gradhooks.buckets.buffer import GradientBuffer
-from gradhooks.buckets.layout import Batch, Bucket, Kind
+from gradhooks.buckets.inspection import Inspector
+from gradhooks.buckets.layout import Batch, Bucket
+from gradhooks.buckets.narrowing import Narrower
 from gradhooks.comm.stream import Channel, CommStream
 
 # Loops over every parameter use `map` with these, which keeps them out of the interpreter.
@@ -27,11 +29,6 @@ def with_gradients(parameters: Sequence[torch.Tensor]) -> list[int]:
     return list(compress(count(), map(is_not, map(gradient_of, parameters), repeat(None))))
 
 
-class Look(Protocol):
-    def __call__(self, values: torch.Tensor, numbers: Sequence[int], grain: int = 0) -> None:
-        """Sees this rank's own values before the sum: of one gradient, or of a span with its grain."""
-
-
 class Packer:
     def __init__(
         self,
@@ -39,11 +36,15 @@ class Packer:
         parameters: Sequence[torch.Tensor],
         scale: float,
         channels: Mapping[torch.device, Channel],
-        look: Look | None,
+        inspector: Inspector,
+        narrower: Narrower | None,
     ) -> None:
-        """Gradients are multiplied by `scale` on the way in, except those in a bucket's `undivided` parts."""
+        """Gradients are multiplied by `scale` on the way in, except those in a bucket's `undivided` parts.
+
+        Those of compact buckets go to the `narrower` instead. With none, they are packed like the others.
+        """
         self.buffer, self.scale, self._parameters, self._channels = buffer, scale, parameters, channels
-        self._look = look
+        self.inspector, self.narrower = inspector, narrower
         self.absent: list[int] = []  # the slots that went in as zeros
         self.histories: dict[int, torch.Tensor] = {}  # under create_graph, local gradients with their history
         self.seconds = 0.0  # that copies on CPU have taken
@@ -60,7 +61,7 @@ class Packer:
         began = thread_time() if on_cpu else 0.0
         if len(batch.numbers) > 1:
             self._pack_together(batch)
-        elif not self.add_gradient(batch.numbers[0], batch.kind):
+        elif not self.add_gradient(batch):
             self._leave_empty(batch.numbers)
         if on_cpu:
             self.seconds += thread_time() - began
@@ -73,11 +74,17 @@ class Packer:
         self._sealed.add(bucket)
         for batch in bucket.batches:
             self.pack(batch)
-        # On CPU each batch was seen while it was in cache. On a device, it is the calls that cost.
-        if self._look and not region.is_cpu:
-            self.stream(bucket.kind.device).before_reading(())
-            self._look(region, bucket.numbers, bucket.grain)
+        if bucket.plan.compact and self.narrower:
+            began = thread_time()
+            self.narrower.fill(bucket)
+            self.seconds += thread_time() - began if region.is_cpu else 0.0
         return region
+
+    def catch_up(self) -> None:
+        """Check what has been packed. The caller first launches what it can, so that no transfer waits."""
+        self.inspector.catch_up()
+        if self.narrower:
+            self.narrower.catch_up()
 
     def pass_over(self, bucket: Bucket) -> None:
         """Zeros have been sent in its place, so its gradients stay outside, in memory of their own."""
@@ -106,26 +113,39 @@ class Packer:
     def is_open(self, batch: Batch) -> bool:
         return batch not in self._packed
 
-    def add_gradient(self, number: int, kind: Kind) -> bool:
+    def add_gradient(self, batch: Batch) -> bool:
         """Move a dense `.grad` in, if there is one. Says whether the slot now holds anything."""
+        [number] = batch.numbers
         grad = self._parameters[number].grad
         if grad is not None and not grad.is_sparse:
-            self.add_part(number, kind, self.take(number))  # type: ignore[arg-type]
+            self.add_part(batch, self.take(number))  # type: ignore[arg-type]
         return number in self._begun
 
-    def add_part(self, number: int, kind: Kind, part: torch.Tensor) -> None:
-        self.stream(kind.device).before_reading((part,))
-        if self.begin(number):
-            torch.mul(part, self.scale, out=self.buffer.views[number])
+    def add_part(self, batch: Batch, part: torch.Tensor) -> None:
+        [number] = batch.numbers
+        self.stream(batch.kind.device).before_reading((part,))
+        self.sample(number, part)
+        is_first, view = self.begin(number), self.buffer.views[number]
+        if batch.is_compact and self.narrower:
+            self.narrower.hold(number, part)
+            return
+        if is_first:
+            torch.mul(part, self.scale, out=view)
         else:
-            self.buffer.views[number].add_(part, alpha=self.scale)
-        if part.is_cpu:
-            self.show(number, self.buffer.views[number])
+            view.add_(part, alpha=self.scale)
+        if self.inspector.check and not view.is_cpu and part is not view and part.numel():
+            self.inspector.look_later((number,), (part,))
+        else:
+            self.show(number, view)
+
+    def sample(self, number: int, part: torch.Tensor) -> None:
+        if self.inspector.takes_samples:
+            self.inspector.sample((number,), (part,))
 
     def show(self, number: int, part: torch.Tensor) -> None:
         """For a part of a gradient that is written straight to its slot, or travels outside the buckets."""
-        if self._look:
-            self._look(part, (number,))
+        if self.inspector.check:
+            self.inspector.check.look(part, (number,))
 
     def begin(self, number: int) -> bool:
         """The caller is about to write the slot. True if it is the first to, and so must overwrite."""
@@ -146,21 +166,35 @@ class Packer:
                 n for n, grad in zip(numbers, grads, strict=True) if grad is not None and not grad.is_sparse
             }
             self._leave_empty([number for number in numbers if number not in dense])
-            numbers = sorted(dense)
+            numbers = [number for number in numbers if number in dense]
             grads = list(map(self.take, numbers))
+        if self.inspector.takes_samples:
+            self.inspector.sample(numbers, grads)
+        if batch.is_compact and self.narrower:
+            for number, grad in zip(numbers, grads, strict=True):
+                self.narrower.hold(number, grad)
+        elif numbers:
+            views = list(map(self.buffer.views.__getitem__, numbers))
+            self._copy(batch, numbers, views, grads)
+            if not (check := self.inspector.check):
+                return
+            if batch.is_coarse and not any(map(is_, grads, views)):
+                self.inspector.look_later(numbers, grads)
+            else:  # on CPU, the slots are still in cache
+                check.look(self.buffer.region(batch), batch.numbers, batch.grain)
+
+    def _copy(
+        self, batch: Batch, numbers: Sequence[int], views: list[torch.Tensor], grads: list[torch.Tensor]
+    ) -> None:
         if batch.large and self.scale != 1:
-            small = dict(zip(numbers, grads, strict=True))
-            for number in filter(batch.large.__contains__, numbers):
-                torch.mul(small.pop(number), self.scale, out=self.buffer.views[number])
-            numbers, grads = list(small), list(small.values())
-        if not numbers:
-            return
-        foreach_copy(list(map(self.buffer.views.__getitem__, numbers)), grads)
-        if grads[0].is_cpu:
-            if self.scale != 1:
-                self.buffer.region(batch).mul_(self.scale)
-            if self._look:
-                self._look(self.buffer.region(batch), batch.numbers, batch.grain)
+            are_large = list(map(batch.large.__contains__, numbers))
+            for view, grad in compress(zip(views, grads, strict=True), are_large):
+                torch.mul(grad, self.scale, out=view)
+            views, grads = (list(compress(each, map(not_, are_large))) for each in (views, grads))
+        if views:
+            foreach_copy(views, grads)
+        if batch.kind.device.type == "cpu" and self.scale != 1:
+            self.buffer.region(batch).mul_(self.scale)
 
     def _leave_empty(self, numbers: Sequence[int]) -> None:
         if numbers:

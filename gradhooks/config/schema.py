@@ -68,6 +68,9 @@ class StrategyConfig:
     early_products: Annotated[bool, Key(values.boolean, used_by=("auto", "plan"))] = True
     """On CPU, compute a split, tied embedding's dense gradient first and straight into its bucket."""
 
+    compact: Annotated[bool, Key(values.boolean, used_by=("auto", "plan"))] = True
+    """Send gradients that are exactly 16-bit values in 16 bits, where that is faster. Nothing is lost."""
+
 
 @dataclass(frozen=True)
 class CodecConfig:

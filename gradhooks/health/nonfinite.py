@@ -11,6 +11,7 @@ import weakref
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -43,9 +44,10 @@ def merge_findings(one: Sequence[Any], other: Sequence[Any]) -> Finding:
 
 
 class _Look(NamedTuple):
-    """At neighbouring slots, cut into rows of `grain` values so that no row lies in two."""
+    """At neighbouring slots, cut into rows of `grain` values. With no grain, each gradient is one row."""
 
     step: int
+    turn: int
     layout: Layout
     numbers: Sequence[int]
     grain: int
@@ -54,6 +56,8 @@ class _Look(NamedTuple):
     scaler: "weakref.ref[torch.amp.GradScaler] | None"  # that scaled these gradients
 
     def parameter(self, row: int) -> str:
+        if not self.grain:
+            return self.layout.names[self.numbers[row]]
         offsets = self.layout.offsets
         after = bisect_right(
             self.numbers, offsets[self.numbers[0]] + row * self.grain, key=offsets.__getitem__
@@ -65,6 +69,7 @@ class NonFiniteCheck:
     def __init__(self, comm: Communicator) -> None:
         self._comm, self.scalers = comm, ScalerWatch()
         self._step = -1
+        self.take_turn = count().__next__
         self._looks: list[_Look] = []  # whose answers are still on a device
         self._filled: Stamp = None  # once those are there
         self._reading: deque[tuple[list[_Look], Readback, Readback]] = deque()
@@ -85,7 +90,7 @@ class NonFiniteCheck:
     def look(self, values: torch.Tensor, numbers: Sequence[int], grain: int = 0) -> None:
         """At a part of one parameter's gradient, or with a `grain`, at the flat slots of several."""
         on_cpu = values.is_cpu
-        self._scaler = self._scaler or self.scalers.current()  # a weighted loss starts the pass before it
+        self._notice_scaler()
         # On CPU a sum is the cheapest way to read them. If it only overflowed, the rest finds nothing.
         if (
             on_cpu and (self._step in self._found or cmath.isfinite(values.sum().item()))
@@ -95,9 +100,20 @@ class NonFiniteCheck:
             largest = torch.linalg.vector_norm(values.view(-1, grain), math.inf, 1)
         else:
             largest = torch.linalg.vector_norm(values, math.inf)
+        self._add(largest, numbers, grain, self.take_turn())
+
+    def look_at_largest(self, largest: torch.Tensor, numbers: Sequence[int], turn: int | None = None) -> None:
+        """At each gradient's largest magnitude. A `turn` that was taken earlier says when they came."""
+        self._notice_scaler()
+        self._add(largest, numbers, 0, self.take_turn() if turn is None else turn)
+
+    def _notice_scaler(self) -> None:
+        self._scaler = self._scaler or self.scalers.current()  # a weighted loss starts the pass before it
+
+    def _add(self, largest: torch.Tensor, numbers: Sequence[int], grain: int, turn: int) -> None:
         flag, row = largest.sub_(largest).max(0)
-        look = _Look(self._step, self._layout, numbers, grain, flag, row, self._scaler)
-        if on_cpu:
+        look = _Look(self._step, turn, self._layout, numbers, grain, flag, row, self._scaler)
+        if largest.is_cpu:
             self._take([look], [look.flag.item()], [int(look.row)])
         else:
             self._looks.append(look)
@@ -153,7 +169,7 @@ class NonFiniteCheck:
         return list(map(torch.stack, columns))
 
     def _take(self, looks: Sequence[_Look], flags: Sequence[float], rows: Sequence[int]) -> None:
-        for look, flag, row in zip(looks, flags, rows, strict=True):
+        for look, flag, row in sorted(zip(looks, flags, rows, strict=True), key=lambda each: each[0].turn):
             if math.isnan(flag) and look.step not in self._found:
                 rank = self._comm.rank
                 overflow = self.scalers.explains_overflow(look.scaler, self._device, self._clock)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
+from gradhooks.planning.compaction import Guess
 from gradhooks.strategies import ParameterInfo
 from gradhooks.telemetry.records import ParameterTiming, StepRecord
 
@@ -19,10 +20,15 @@ class Sample:
     walk_ms: float = 0.0  # that the host took to find the embeddings in the graph
     latency_ms: float = 0.0  # of an all-reduce of next to nothing
     host_ms: float = 0.0  # the CPU time of that
+    largest: Mapping[str, float] = field(default_factory=dict)  # in some steps, each gradient's magnitude
 
     @property
     def step_ms(self) -> float:
         return self.record["end"]
+
+    @property
+    def before_backward_ms(self) -> float:
+        return self.record["backward_start"]
 
     @property
     def compute_ms(self) -> float:
@@ -54,7 +60,7 @@ def medians(tables: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 
 def profile(
-    samples: Sequence[Sample], parameters: Sequence[ParameterInfo], tables: Collection[str]
+    samples: Sequence[Sample], parameters: Sequence[ParameterInfo], tables: Collection[str], guessed: Guess
 ) -> list[ParameterTiming]:
     """In order of readiness. `tables` are the large embeddings."""
     ready, dense_ready = medians(s.ready for s in samples), medians(s.dense_ready for s in samples)
@@ -72,5 +78,7 @@ def profile(
         }
         if name in tables:
             timing["embedding"] = "tied" if name in dense_ready else "plain"
+        if name in guessed.names:
+            timing["fits"] = guessed.dtype
         timings.append(timing)
     return timings

@@ -57,7 +57,9 @@ class BackwardPass:
         self.report: RankReport | None = None  # the final merge
         self._comm, self._replicas, self._role = comm, replicas, role
         reducers = [replicas[number].reducer for number in expected]
-        self._queue = LaunchQueue([reducer for reducer in reducers if reducer.overlaps], lock, comm.waits)
+        self._queue = LaunchQueue(
+            [reducer for reducer in reducers if reducer.overlaps], lock, comm.waits, captured
+        )
         self._modules: dict[Replica, ModuleBackward | None] = {}  # None while the replica is stale
         # Held until the pass is over, so that none is deleted between its report and what follows from that.
         self._wrappers = {replica: replica.wrapper for replica in replicas.values()}

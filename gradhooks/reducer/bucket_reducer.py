@@ -15,8 +15,10 @@ from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.stream import Channel, Work
 from gradhooks.comm.transport import Transport
 from gradhooks.hooks.comm_hooks import CommHook, GradBucket
+from gradhooks.reducer.compact_hop import compact_mean
 
 CODEC_AND_HOOK = "a codec and a communication hook both replace the all-reduce. Use one."
+_PIECES, _LEAST_PIECE = 16, 1 << 20  # a compact hop moves at most this part of all values at once
 AllReduce = Callable[[Transport, torch.Tensor], float | None]
 
 
@@ -35,23 +37,34 @@ class BucketReducer:
         # Dividing before the sum keeps float16 from overflowing. A communication hook divides for itself.
         self.scale = 1.0 if comm_hook else 1 / comm.world
         self.measuring = False  # the planner times this step's transfers
-        self._warm: set[tuple[Kind, int]] = set()
+        self._warm: set[tuple[Kind, int, torch.dtype | None]] = set()
 
     def use(self, layout: Layout, queue: Sequence[Bucket], special: Mapping[Bucket, AllReduce]) -> None:
         """Collective, between passes. The buckets in `special` are summed in their own way."""
         self._layout, self._last, self._special = layout, queue[-1] if queue else None, special
         self._undivided: dict[Bucket, tuple[torch.Tensor, list[torch.Tensor]]] = {}
         self._payloads: dict[Bucket, tuple[torch.Tensor, Payload]] = {}
+        self._piece = max(sum(layout.sizes.values()) // _PIECES, _LEAST_PIECE)
         self._transport_of = self._share_out(queue)
         self._warm_up(queue)
 
     def start(
-        self, bucket: Bucket, seal: Callable[[Bucket], torch.Tensor], in_backward: bool, timed: bool
+        self,
+        bucket: Bucket,
+        seal: Callable[[Bucket], torch.Tensor],
+        in_backward: bool,
+        timed: bool,
+        captured: bool,
     ) -> Work:
-        """Reduce the memory that `seal(bucket)` gives, beside whatever the caller does next."""
+        """Reduce the memory that `seal(bucket)` gives, beside whatever the caller does next.
+
+        A `captured` step has no host to read a check, so its compact buckets are all-reduced like the others.
+        """
         try:
             busy_since = monotonic() if in_backward and bucket is not self._last else None
-            job = partial(self._reduce, bucket, seal(bucket), busy_since)
+            job = partial(
+                self._reduce, bucket, seal(bucket), None if captured else bucket.narrow_dtype, busy_since
+            )
             return self._channels[bucket.kind.device].submit(
                 job, bucket.label, self._transport_of[bucket], timed
             )
@@ -64,10 +77,18 @@ class BucketReducer:
         self._parameters, self._payloads, self._undivided = [], {}, {}
 
     def _reduce(
-        self, bucket: Bucket, memory: torch.Tensor, busy_since: float | None, transport: Transport
+        self,
+        bucket: Bucket,
+        memory: torch.Tensor,
+        narrow: torch.dtype | None,
+        busy_since: float | None,
+        transport: Transport,
     ) -> float | None:
         transport.busy_since, transport.measuring = busy_since, self.measuring
         try:
+            if narrow is not None:
+                compact_mean(transport, memory, narrow, self._piece)
+                return None
             if bucket.undivided and self.scale != 1:
                 self._divide_small_gradients(bucket, memory)
             if self.is_plain:
@@ -120,7 +141,10 @@ class BucketReducer:
     def _warm_up(self, queue: Sequence[Bucket]) -> None:
         """NCCL picks an algorithm by size, and blocks the host to connect each at first. A hook must not."""
         for bucket in sorted(queue, key=lambda bucket: bucket.start - bucket.stop):
-            channel, size = self._channels[bucket.kind.device], (bucket.kind, bucket.stop - bucket.start)
+            channel, size = (
+                self._channels[bucket.kind.device],
+                (bucket.kind, bucket.stop - bucket.start, bucket.narrow_dtype),
+            )
             if channel.transports[0].name != "nccl" or self.comm_hook or self._comm.world == 1:
                 continue
             if size not in self._warm:
@@ -130,6 +154,8 @@ class BucketReducer:
                     channel.submit(partial(self._rehearse, bucket, memory), "NCCL to connect").wait()
 
     def _rehearse(self, bucket: Bucket, memory: torch.Tensor, transport: Transport) -> None:
+        if bucket.narrow_dtype is not None:
+            compact_mean(transport, memory, bucket.narrow_dtype, self._piece)
         if self.codec is None:
             self._all_reduce(bucket, as_real(memory), transport)
         else:

@@ -26,14 +26,16 @@ class _Source(NamedTuple):
 
 
 class LaunchQueue:
-    def __init__(self, reducers: Sequence[ModuleReducer], lock: threading.RLock, waits: Waits) -> None:
+    def __init__(
+        self, reducers: Sequence[ModuleReducer], lock: threading.RLock, waits: Waits, captured: bool
+    ) -> None:
         self.sent: dict[Bucket, Transfer] = {}
         self.sent_as_zeros: dict[Bucket, torch.Tensor] = {}  # the memory that gets the peers' sum
         self._waiting = deque((reducer, bucket) for reducer in reducers for bucket in reducer.queue)
         self._sources: dict[ModuleReducer, _Source] = {}
         self._ready: dict[Bucket, tuple[object, str]] = {}
         self._lock = lock  # autograd has a thread for each device
-        self._waits = waits
+        self._waits, self._captured = waits, captured
 
     def admit(self, reducer: ModuleReducer, packer: Packer, timed: bool) -> None:
         """This module's gradients are to be sent."""
@@ -46,16 +48,12 @@ class LaunchQueue:
         with self._lock:
             packer, timed = self._sources[reducer]
             packer.pack(batch)
-            if not reducer.readiness.is_full(batch.bucket):
-                return
-            if timed:
-                now = reducer.channels[batch.kind.device].stream.clock.now()
-                self._ready[reducer.buckets[batch.bucket]] = now, reducer.names[last]
-            while self._waiting:
-                head, bucket = self._waiting[0]
-                if head not in self._sources or not head.readiness.is_full(bucket.index):
-                    return
-                self.start_grad_sync(*self._waiting.popleft(), in_backward=True)
+            if reducer.readiness.is_full(batch.bucket):
+                if timed:
+                    now = reducer.channels[batch.kind.device].stream.clock.now()
+                    self._ready[reducer.buckets[batch.bucket]] = now, reducer.names[last]
+                self._launch_full_buckets()
+            packer.catch_up()
 
     def launch_rest(self) -> None:
         while self._waiting:
@@ -65,11 +63,21 @@ class LaunchQueue:
         began = perf_counter()
         with trace("gradhooks.launch", bucket.index):
             if source := self._sources.get(reducer):
-                work = reducer.bucket_reducer.start(bucket, source.packer.seal, in_backward, source.timed)
+                work = reducer.bucket_reducer.start(
+                    bucket, source.packer.seal, in_backward, source.timed, self._captured
+                )
+                source.packer.catch_up()
             else:
-                work = reducer.bucket_reducer.start(bucket, self._zeros, in_backward, False)
+                work = reducer.bucket_reducer.start(bucket, self._zeros, in_backward, False, self._captured)
         ready, last = self._ready.get(bucket, (work.launched, bucket.plan.names[-1]))
         self.sent[bucket] = Transfer(bucket, work, ready, last, perf_counter() - began)
+
+    def _launch_full_buckets(self) -> None:
+        while self._waiting:
+            head, bucket = self._waiting[0]
+            if head not in self._sources or not head.readiness.is_full(bucket.index):
+                return
+            self.start_grad_sync(*self._waiting.popleft(), in_backward=True)
 
     def _zeros(self, bucket: Bucket) -> torch.Tensor:
         dtype, device = bucket.kind

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gradhooks.buckets.narrowing import Narrower
 from gradhooks.buckets.packing import Packer
 from gradhooks.buckets.placed import PlacedGradients
 from gradhooks.planning.planner import Stage
@@ -40,8 +41,17 @@ class ModuleBackward:
         self._placed = PlacedGradients(reducer.shards, reducer.buffer.views)
         spent = review.optimizer_steps > 0 and self._placed.found_views
         self.origins = [origin_of(replica, spent)] if in_backward else []
+        self._narrower: Narrower | None = None
+        if reducer.has_compact_hop and not review.captured:
+            comm, check = replica.comm, review.inspector.check
+            self._narrower = Narrower(reducer.buffer, reducer.channels, check, comm.world, comm.waits)
         self._packer = Packer(
-            reducer.buffer, reducer.shards, reducer.bucket_reducer.scale, reducer.channels, review.look
+            reducer.buffer,
+            reducer.shards,
+            reducer.bucket_reducer.scale,
+            reducer.channels,
+            review.inspector,
+            self._narrower,
         )
         for bucket in reducer.queue if queue.sent_as_zeros else ():
             if bucket in queue.sent_as_zeros:
@@ -66,11 +76,18 @@ class ModuleBackward:
         for bucket in reducer.queue:
             if bucket not in self._queue.sent:
                 self._packer.seal(bucket)
+                self._packer.catch_up()
+        for channel in reducer.channels.values():
+            channel.stream.before_reading(())  # another stream may still be checking gradients
+        if self._narrower:
+            self._narrower.read_answers()
+        misfits = self._narrower.misfits if self._narrower else {}
         dense, sparse = self._unbucketed.find()
         self._buffers = [] if self.review.captured else replica.synced_buffers()
         return ModuleReport(
             absent=to_bits(self._packer.absent, count),
             unbucketed=to_bits(dense, count),
+            cut_off=to_bits(misfits, count if reducer.has_compact_hop else 0),
             sparse=sparse,
             rows=reducer.fast_paths.row_counts(),
             missed=reducer.fast_paths.missed(),
@@ -88,6 +105,8 @@ class ModuleBackward:
                 reducer.bucket_reducer.comm_hook or not self._unused.issuperset(bucket.numbers)
             ):
                 self._queue.start_grad_sync(reducer, bucket)
+        if self._narrower:
+            self._unbucketed.repair(from_bits(report.cut_off), self._narrower.misfits)
         self._unbucketed.send(from_bits(report.unbucketed), report.sparse)
         for number, ids, rows in reducer.fast_paths.rows_to_send(report.rows):
             self._unbucketed.send_rows(number, ids, rows)
@@ -130,7 +149,9 @@ class ModuleBackward:
         """Local. `measured` is false if a rank only stood in."""
         reducer = self._reducer
         transfers = [self._queue.sent[bucket] for bucket in reducer.queue if bucket in self._queue.sent]
-        self.review.close(completed, measured, transfers, self._unbucketed.nbytes)
+        self.review.close(
+            completed, measured, transfers, self._unbucketed.nbytes, self._unbucketed.repaired_bytes
+        )
         reducer.readiness.stop(learn=completed and measured)
         reducer.fast_paths.stop()
         self._placed.put_back()

@@ -102,6 +102,7 @@ class ModuleReducer:
         self.buckets = self.layout.cut(plan)
         self.queue: list[Bucket] = [bucket for bucket in self.buckets if bucket.plan.split != "rows"]
         self.queued = [number for bucket in self.queue for number in bucket.numbers]
+        self.has_compact_hop = any(bucket.plan.compact for bucket in self.queue)
         self.readiness.use(self.queue)
         special = self.fast_paths.use(self.buckets, self.bucket_reducer.is_plain)
         self.bucket_reducer.use(self.layout, self.queue, special)

@@ -82,6 +82,8 @@ class ModuleReport(NamedTuple):
     """The slots that no rank had a gradient for."""
     unbucketed: Annotated[Bits, _bitwise(or_)]
     """The dense gradients that lie outside the buckets on some rank."""
+    cut_off: Annotated[Bits, _bitwise(or_)]
+    """The gradients that did not fit their compact hop on some rank. It is empty if the plan has none."""
     sparse: Annotated[dict[str, int], _by_key(max)]
     """For "number/dimensions" of a sparse gradient, the most entries that a rank has."""
     rows: Annotated[list[int], _largest_each]

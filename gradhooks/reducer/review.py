@@ -9,12 +9,13 @@ from typing import TypedDict
 import torch
 
 from gradhooks._torch.ddp import plain_torch
-from gradhooks.buckets.packing import Look
+from gradhooks.buckets.inspection import Inspector
+from gradhooks.comm.stream import Readback
 from gradhooks.errors import MismatchError, NonFiniteError
 from gradhooks.health import drift, nonfinite
 from gradhooks.planning.planner import Load
 from gradhooks.reducer.replica import Replica
-from gradhooks.reducer.reports import ModuleReport
+from gradhooks.reducer.reports import ModuleReport, from_bits
 from gradhooks.reducer.timeline import Details, Transfer
 
 _EARLY_CHECKS = 0, 9  # steps. Most causes of drift act from the first on
@@ -46,12 +47,15 @@ class Review:
         self._check_every = 0 if joining or captured else replica.checks_weights_every()
         wrapper = replica.wrapper
         self._on_nonfinite = "ignore" if captured or wrapper is None else wrapper.config.watchdog.on_nonfinite
-        self.look: Look | None = None if self._on_nonfinite == "ignore" else replica.nonfinite.look
+        self._looks = self._on_nonfinite != "ignore"
+        self.inspector = Inspector(
+            replica.nonfinite if self._looks else None, self.profiled and planner.wants_values
+        )
 
     def backward_began(self) -> None:
         if not self.captured:
             self._timeline.backward_began()
-        if self.look:
+        if self._looks:
             device = next(iter(self._reducer.channels))
             self._replica.nonfinite.start(self._step, self._reducer.layout, device, self._timeline.clock)
 
@@ -77,7 +81,7 @@ class Review:
         self._frozen = [
             reducer.names[number] for number in idle if not reducer.parameters[number].requires_grad
         ]
-        checked, found = replica.nonfinite.findings() if self.look else (-1, {})
+        checked, found = replica.nonfinite.findings() if self._looks else (-1, {})
         return {
             "checked": checked,
             "nonfinite": found,
@@ -87,7 +91,14 @@ class Review:
             "load": load and list(load),
         }
 
-    def close(self, completed: bool, measured: bool, transfers: Sequence[Transfer], extra_bytes: int) -> None:
+    def close(
+        self,
+        completed: bool,
+        measured: bool,
+        transfers: Sequence[Transfer],
+        extra_bytes: int,
+        cut_off_bytes: int,
+    ) -> None:
         """Local: record the step."""
         if not completed or self.captured:
             self._timeline.discard()
@@ -97,7 +108,9 @@ class Review:
             self._details = Details(timed, self._reducer.planner.sink() if measured else None)
         if self._details is not None and self.profiled and measured:
             self._add_profile(self._details)
-        self._timeline.step_ended(self._step, self._replica.log.plan_number, extra_bytes, self._details)
+        self._timeline.step_ended(
+            self._step, self._replica.log.plan_number, extra_bytes, cut_off_bytes, self._details
+        )
 
     def conclude(self, report: ModuleReport, measured: bool) -> None:
         """Collective, after a completed step: check the ranks against each other, and let the planner act."""
@@ -119,7 +132,7 @@ class Review:
                 replica.drift.harmless_counts = report.optimizer_steps
         if measured and not replica.drop_long_frozen(bool(self._frozen)):
             self._plan(report)
-        if self.look:
+        if self._looks:
             self._review_nonfinite(report)
 
     def _review_nonfinite(self, report: ModuleReport) -> None:
@@ -163,6 +176,12 @@ class Review:
             reducer.names[n]: at for n, at in arrivals if reducer.parameters[n].device == device
         }
         details.dense_arrivals, details.row_bytes, details.walk_ms = reducer.fast_paths.observations(device)
+        if samples := self.inspector.samples:
+            with plain_torch():
+                largest = Readback(
+                    torch.cat([values.to(device) for _, values in samples]), self._timeline.clock
+                )
+            details.largest = [reducer.names[number] for numbers, _ in samples for number in numbers], largest
 
     def _probe(self, details: Details) -> None:
         """An all-reduce of next to nothing shows the link's latency, and what any bucket costs the host."""
@@ -182,10 +201,14 @@ class Review:
         arrivals = (
             {} if self.profiled else {reducer.names[n]: at for n, at in reducer.readiness.arrivals.items()}
         )
-        change = planner.advance(arrivals, report.missed, Load(*report.load) if report.load else None)
+        cut_off = [reducer.names[number] for number in from_bits(report.cut_off)]
+        change = planner.advance(
+            arrivals, report.missed, cut_off, Load(*report.load) if report.load else None
+        )
         reducer.bucket_reducer.measuring = planner.probing
         if profile := planner.take_profile():
             log.profile(self._step, *profile)
         if change is not None:
-            reducer.adopt(change.plan, change.reorders)
+            for plan in (*change.upcoming, change.plan):
+                reducer.adopt(plan, change.reorders)
             log.plan(change.plan, change.reason, self._step + 1)

@@ -25,7 +25,7 @@ class RunLog:
         self._comm, self._model, self._on_step = comm, model, on_step
         self._config: Config | None = None
         self._plans, self._read_at = 0, 0.0
-        self._latest: list[tuple[Plan, int]] = []  # the plan in use and the one before, with their numbers
+        self._latest: list[tuple[Plan, int]] = []  # the plan in use and the two before, with their numbers
         self._has_warned = False
         self.recorder: Recorder
         self.timeline: Timeline
@@ -55,11 +55,12 @@ class RunLog:
         return self._latest[0][1]
 
     def plan(self, plan: Plan, reason: str, step: int) -> None:
-        """Two plans that take turns keep their numbers."""
+        """Plans that take turns keep their numbers."""
         if self._latest and self._latest[0][0] == plan:
             return
         number = next((number for known, number in self._latest if known == plan), self._plans)
-        self._plans, self._latest = max(self._plans, number + 1), [(plan, number), *self._latest[:1]]
+        others = [each for each in self._latest if each[1] != number]
+        self._plans, self._latest = max(self._plans, number + 1), [(plan, number), *others[:2]]
         about = {"plan": number, "step": step, "strategy": plan.strategy, "reason": reason}
         self.recorder.emit(
             {"kind": "plan", "model": self._model, **about, "buckets": plan.to_dict()["buckets"]}

@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from gradhooks.buckets.layout import Bucket
-from gradhooks.comm.stream import Clock, Stamp, Work
+from gradhooks.comm.stream import Clock, Readback, Stamp, Work
 from gradhooks.planning.samples import Sample
 from gradhooks.reducer import loop
 from gradhooks.reducer.stopwatch import Laps, Phase, Stopwatch
@@ -36,6 +36,7 @@ class Details:
     walk_ms: float = 0.0
     probe: Work | None = None
     host_ms: float = 0.0
+    largest: tuple[Sequence[str], Readback] | None = None  # gradients, and the magnitude of each
 
 
 @dataclass
@@ -50,6 +51,7 @@ class _Step:
     step: int = 0
     plan: int = 0
     extra_bytes: int = 0
+    cut_off_bytes: int = 0
     details: Details | None = None
     laps: Laps = field(default_factory=Laps)
 
@@ -107,10 +109,12 @@ class Timeline:
             # Time off the CPU is the reduction's doing only as far as this process's other threads used it.
             self._step.contention = max(min(wall - own, process - own), 0.0) + packing_seconds
 
-    def step_ended(self, number: int, plan: int, extra_bytes: int, details: Details | None) -> None:
+    def step_ended(
+        self, number: int, plan: int, extra_bytes: int, cut_off_bytes: int, details: Details | None
+    ) -> None:
         step = self._step
         (step.laps, step.end), step.step, step.plan = self.stopwatch.next_step(), number, plan
-        step.extra_bytes, step.details = extra_bytes, details
+        step.extra_bytes, step.cut_off_bytes, step.details = extra_bytes, cut_off_bytes, details
         self._unread.append(step)
         self._step = _Step(time.time())
         loop.announce("before_forward", self.stopwatch)
@@ -172,6 +176,8 @@ class Timeline:
         }
         if not self.clock.runs_behind_host:
             record["contention_ms"] = round(step.contention * 1e3, 3)
+        if step.cut_off_bytes:
+            record["cut_off_bytes"] = step.cut_off_bytes
         if shared:
             record["collective_ms"] = _by_place(shared)
         if gather:
@@ -204,8 +210,13 @@ class Timeline:
         )
         probe = details.probe
         [latency] = self.clock.elapsed_ms(probe.started, [probe.finished]) if probe else [0.0]
+        largest = (
+            dict(zip(details.largest[0], details.largest[1].value() or (), strict=False))
+            if details.largest
+            else {}
+        )
         return Sample(
-            record, ready, dense_ready, details.row_bytes, details.walk_ms, latency, details.host_ms
+            record, ready, dense_ready, details.row_bytes, details.walk_ms, latency, details.host_ms, largest
         )
 
     def _after(self, origin: Stamp, stamps: list[Stamp]) -> list[float]:

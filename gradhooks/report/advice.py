@@ -45,6 +45,7 @@ def _config_changes(replay: Replay) -> Iterator[Scenario]:
     recorded = recorded if isinstance(recorded, dict) else {}
     auto: dict[str, object] = {} if recorded.get("name", "auto") == "auto" else {"strategy.name": "auto"}
     auto |= {} if config.strategy.split_embeddings else {"strategy.split_embeddings": True}
+    auto |= {} if config.strategy.compact else {"strategy.compact": True}
     if auto:
         yield Scenario(overlap | auto)
         for size in ("1MiB", "4MiB", "25MiB"):

@@ -38,6 +38,7 @@ class Analysis:
         self.step_ms = max(typical(steady["end"]), 0.001)
         self.phases_ms = {phase: typical(times) for phase, times in steady.phases.items()}
         self.extra_bytes = typical(steady["extra_bytes"])
+        self.cut_off_bytes = float(steady["cut_off_bytes"][:, 0].mean())
         self.exposed_ms = exposed_ms = max(typical(steady.exposed), 0.0)
         self.exposed_share = exposed_ms / self.step_ms
         # The step with free communication and nobody late.

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gradhooks.plan import COMPACT_DTYPES
 from gradhooks.report.run import Record, Run, Table
 from gradhooks.strategies.cost import Link
 
@@ -30,6 +31,7 @@ class Bucket:
     finished_ms: float
     wire_ms: float  # its share of the link's busy time
     exposed_ms: float  # the part of that after backward's own work
+    compact: str | None = None
 
 
 @dataclass(frozen=True)
@@ -67,10 +69,18 @@ def measure(run: Run, table: Table, plan: Record | None) -> Wire | None:
         known: Record = planned[index] if 0 <= index < len(planned) else {"parameters": [last]}
         split = known.get("split") if known.get("split") in ("tied", "rows") else None
         identity = index, int(timing["bytes"]), known["parameters"], split, last
-        buckets.append(Bucket(*identity, *medians[:, position].tolist()))
+        ready, started, finished, wire, exposed = medians[:, position].tolist()
+        buckets.append(
+            Bucket(*identity, ready, started, finished, wire, exposed, compact_dtype(known, "compact"))
+        )
     tails = [end - max(done, *(t["finished"] for t in timings)) for timings, (_, done, end) in samples]
     backward = [done - began for _, (began, done, _) in samples]
     return Wire(buckets, float(np.median(backward)), max(float(np.median(tails)), 0.0))
+
+
+def compact_dtype(record: Record, key: str) -> str | None:
+    """Of a planned bucket, or of a profiled parameter."""
+    return record[key] if record.get(key) in COMPACT_DTYPES else None
 
 
 def _samples(run: Run, table: Table, buckets: int) -> list[tuple[list[Record], list[float]]]:

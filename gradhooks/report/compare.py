@@ -11,6 +11,7 @@ from gradhooks.config.layers import dotted
 from gradhooks.errors import GradhooksError
 from gradhooks.report import terminal
 from gradhooks.report.analysis import Analysis
+from gradhooks.report.savings import find_savings
 from gradhooks.report.summary import Report
 from gradhooks.report.text import ms, printable, size
 
@@ -78,12 +79,20 @@ class Comparison:
         rows = [[label, ms(x), ms(y), f"{'+' if y > x else ''}{ms(y - x)}"] for label, x, y in times]
         rows.append(["late rank", *(str(x.straggler.rank) if x.straggler else "none" for x in (a, b))])
         rows.append(["buckets", *(str(len(x.buckets)) for x in (a, b))])
-        rows.append(
-            ["bytes a step", *(size(sum(k.bytes for k in x.buckets) + x.extra_bytes) for x in (a, b))]
-        )
+        rows.append(["bytes a step", *(size(_bytes_sent(x)) for x in (a, b))])
         return rows + [
             [printable(cell, 60) for cell in (key, *pair)] for key, pair in self.differences.items()
         ]
+
+
+def _bytes_sent(analysis: Analysis) -> float:
+    """Before any codec."""
+    savings = find_savings(analysis)
+    return (
+        savings.sent_bytes
+        if savings
+        else sum(bucket.bytes for bucket in analysis.buckets) + analysis.extra_bytes
+    )
 
 
 def _analysis(report: Report) -> Analysis:

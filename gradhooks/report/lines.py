@@ -27,6 +27,7 @@ GATHERS = ("gather_before", "gather_forward", "gather_backward")
 COLUMNS = (
     *STEP_COLUMNS,
     *("contention_ms", "input_ms", "optimizer_ms", "gc_ms", "skipped_steps", "skipped_step_ms"),
+    "cut_off_bytes",
     *COLLECTIVES,
     *GATHERS,
     *(f"place_{phase}" for phase in PHASES),
@@ -89,6 +90,7 @@ def step_row(record: dict[str, Any], offset: int, places: dict[Place, int]) -> b
         record.get("gc_ms", 0),
         skipped["steps"],
         skipped["step_ms"],
+        record.get("cut_off_bytes", 0),
         *record.get("collective_ms", (0, 0, 0)),
         *record.get("gather_ms", (0, 0, 0)),
         *(

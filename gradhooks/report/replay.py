@@ -6,7 +6,7 @@ so whatever the model leaves out of both stays as measured.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,15 +14,16 @@ from gradhooks import strategies
 from gradhooks.config import Config, plugins
 from gradhooks.config.layers import Layers, dotted
 from gradhooks.errors import ConfigError, GradhooksError
-from gradhooks.planning.splits import TableUse, choose_splits, may_split
+from gradhooks.planning.choices import TableUse, choose, compact_ms, may_split
+from gradhooks.planning.compaction import Guess, may_compact
 from gradhooks.report import text
 from gradhooks.report.analysis import Analysis
-from gradhooks.report.buckets import Bucket, fit_link
+from gradhooks.report.buckets import Bucket, compact_dtype, fit_link
 from gradhooks.report.lateness import busy
 from gradhooks.report.network import USUAL_LATENCY_MS, Network, codec_ms, sent_bytes
 from gradhooks.report.run import Record
 from gradhooks.strategies.base import ParameterInfo
-from gradhooks.strategies.cost import Link, finish_time
+from gradhooks.strategies.cost import Link, finish_time, wire_bytes
 
 ERROR = (
     "In trials on 2 CPU ranks, predicted steps were within 15% of measured ones for another link, another "
@@ -58,10 +59,18 @@ class Prediction:
     lossy: bool
 
 
+class _Bucket(NamedTuple):
+    ready_ms: float
+    nbytes: int
+    names: list[str]
+    compact: str | None = None
+
+
 @dataclass(frozen=True)
 class _Schedule:
-    buckets: list[tuple[float, int, list[str]]]  # when each is ready, its bytes and its parameters
+    buckets: list[_Bucket]
     extra_bytes: float  # each rank's own, which it sends to all the others after the buckets
+    repaired_bytes: float = 0.0
 
 
 class Replay:
@@ -73,12 +82,13 @@ class Replay:
         self.analysis, self.wire = analysis, analysis.wire
         self.ranks = analysis.attempt.world
         self.cuda = analysis.model["device"].startswith("cuda")
+        self.device = "cuda" if self.cuda else "cpu"
         self.config = _with_settings(analysis.model["config"], {})
         profile = analysis.wrapper.profile or {"parameters": []}
         self.profile = {parameter["name"]: parameter for parameter in profile["parameters"]}
         self.stretch = self.wire.backward_ms / max(profile.get("backward_ms", 1), 0.001)
-        buckets = [(self._ready(b), b.bytes, b.parameters) for b in self.wire.buckets]
-        self.recorded = _Schedule(buckets, analysis.extra_bytes)
+        buckets = [_Bucket(self._ready(b), b.bytes, b.parameters, b.compact) for b in self.wire.buckets]
+        self.recorded = _Schedule(buckets, analysis.extra_bytes, analysis.cut_off_bytes)
         self.network = self._fit()
         self._baseline_ms = self._exposed(self.recorded, self.config, self.network, self.ranks)
 
@@ -93,7 +103,7 @@ class Replay:
         if self.ranks == 1 and ranks > 1 and scenario.link is None:
             raise NoPrediction("a run on one rank says nothing of the link. Give its speed with --link.")
         network = replace(self.network, bits_per_second=scenario.link) if scenario.link else self.network
-        # A codec turns the splitting of embeddings off, so it changes auto's plan too.
+        # A codec turns split embeddings and the compact hop off, so it changes auto's plan too.
         recoded = config.codec.name != self.config.codec.name and bool(self.profile) and self._planned_by_auto
         replans = recoded or any(key.startswith("strategy.") for key in scenario.settings)
         schedule = self._plan(config, network.link(ranks), ranks) if replans else self.recorded
@@ -119,16 +129,17 @@ class Replay:
         usual = USUAL_LATENCY_MS["cuda" if self.cuda else "cpu"]
         if self.ranks == 1:
             return Network(usual, 1.0, self.cuda)
-        sizes = [self._sent(self.config, b.bytes, b.parameters) for b in self.wire.buckets]
+        sizes = [self._sent(self.config, bucket, self.ranks) for bucket in self.recorded.buckets]
         times = [
             max(b.wire_ms - codec_ms(self.config.codec, b.bytes, self.cuda), b.wire_ms / 4)
             for b in self.wire.buckets
         ]
         return Network.behind(fit_link(sizes, times, usual), self.ranks, self.cuda)
 
-    def _sent(self, config: Config, nbytes: int, names: list[str]) -> float:
+    def _sent(self, config: Config, bucket: _Bucket, ranks: int) -> float:
+        _, nbytes, names, compact = bucket
         if config.codec.name == "none":
-            return nbytes
+            return wire_bytes(nbytes, compact, ranks)
         known = [self.profile[name] for name in names if name in self.profile]
         if not (whole := sum(p["bytes"] for p in known)):
             return sent_bytes(config.codec, nbytes, "float32")
@@ -139,10 +150,13 @@ class Replay:
         if ranks == 1:
             return 0.0
         link, backward = network.link(ranks), self.wire.backward_ms
-        coding = [codec_ms(config.codec, nbytes, self.cuda) for _, nbytes, _ in schedule.buckets]
+        coding = [
+            compact_ms(b.nbytes, self.device) if b.compact else codec_ms(config.codec, b.nbytes, self.cuda)
+            for b in schedule.buckets
+        ]
         queue = [
-            ((ready if config.overlap else backward) + work / 2, round(self._sent(config, nbytes, names)))
-            for (ready, nbytes, names), work in zip(schedule.buckets, coding, strict=True)
+            ((b.ready_ms if config.overlap else backward) + work / 2, round(self._sent(config, b, ranks)))
+            for b, work in zip(schedule.buckets, coding, strict=True)
         ]
         # The codec's work shares a core with backward, so overlap cannot hide it.
         end = max(finish_time(queue, link) + sum(coding[-1:]) / 2, backward + sum(coding))
@@ -151,7 +165,11 @@ class Replay:
         gathered = min(
             schedule.extra_bytes * ranks / 2, sum(p["bytes"] for p in self.profile.values()) or 1e18
         )
-        return end - backward + (link.time(round(gathered)) if gathered else 0.0)
+        return (
+            end
+            - backward
+            + sum(link.time(round(each)) for each in (gathered, schedule.repaired_bytes) if each)
+        )
 
     def _plan(self, config: Config, link: Link, ranks: int) -> _Schedule:
         if not self.profile:
@@ -160,23 +178,39 @@ class Replay:
         for name, timing in self.profile.items():
             ready, dense, rows = timing.get("ready"), timing.get("dense_ready"), timing.get("row_bytes")
             ready_ms = self.wire.backward_ms if ready is None else ready * self.stretch
-            parameters.append(ParameterInfo(name, timing["bytes"], timing["dtype"], "cpu", ready_ms))
+            parameters.append(ParameterInfo(name, timing["bytes"], timing["dtype"], self.device, ready_ms))
             if rows is not None:
                 uses[name] = TableUse(rows, dense and dense * self.stretch)
         parameters.sort(key=lambda parameter: parameter.ready_ms or 0.0)
         # The planner times whole buckets, so to it a codec looks like a faster link.
         total = sum(parameter.nbytes for parameter in parameters)
-        shrink = self._sent(config, total, list(self.profile)) / max(total, 1)
+        shrink = self._sent(config, _Bucket(0.0, total, list(self.profile)), ranks) / max(total, 1)
         link = replace(link, ms_per_byte=link.ms_per_byte * shrink, ranks=ranks)
-        if may_split(config):
-            parameters = choose_splits(parameters, uses, link)
+        uses = uses if may_split(config) else {}
+        guessed = self._guess(uses) if config.strategy.name == "auto" and may_compact(config) else None
+        if uses or guessed:
+            parameters = choose(parameters, uses, guessed, link)[0].parameters
         extra_bytes = sum(uses[parameter.name].row_bytes for parameter in parameters if parameter.split)
         parameters = [parameter for parameter in parameters if parameter.split != "rows"]
         moments = {parameter.name: parameter.ready_ms or 0.0 for parameter in parameters}
         plan = strategies.make_plan(replace(config.strategy, plan=None), parameters, link)
-        buckets = [(max(moments[name] for name in b.names), b.nbytes, list(b.names)) for b in plan.buckets]
+        buckets = [
+            _Bucket(max(moments[name] for name in b.names), b.nbytes, list(b.names), b.compact)
+            for b in plan.buckets
+        ]
         split_already = any(bucket.get("split") for bucket in (self.analysis.plan or {}).get("buckets", ()))
-        return _Schedule(buckets, extra_bytes + (0 if split_already else self.analysis.extra_bytes))
+        repaired = sum(p.nbytes for p in parameters if p.compact and guessed and p.name not in guessed.names)
+        return _Schedule(buckets, extra_bytes + (0 if split_already else self.analysis.extra_bytes), repaired)
+
+    def _guess(self, splittable: Mapping[str, TableUse]) -> Guess | None:
+        """A tied table that stays whole is float32, whatever its dense part is."""
+        fitting = {
+            name: dtype
+            for name, timing in self.profile.items()
+            if (dtype := compact_dtype(timing, "fits"))
+            and (name in splittable or timing.get("dense_ready") is None)
+        }
+        return Guess(next(iter(fitting.values())), frozenset(fitting)) if fitting else None
 
     def _jitter(self, ranks: int) -> float:
         """How far the slowest of so many ranks trails a typical one, if they vary as recorded."""

@@ -15,6 +15,7 @@ from gradhooks.report.lateness import lateness
 from gradhooks.report.reading import read
 from gradhooks.report.replay import ERROR, NoPrediction, Prediction, Replay, Scenario
 from gradhooks.report.run import COLLECTIVES, GATHERS, Attempt, Run
+from gradhooks.report.savings import find_savings
 from gradhooks.report.text import count, ms, percent, printable, rate
 
 ENOUGH_STEPS = 30
@@ -206,6 +207,7 @@ def _details(judgement: Judgement) -> dict[str, Any]:
         "device": analysis.model["device"],
         "transport": analysis.model["transport"],
         "late_ms_by_rank": dict(zip(map(str, analysis.settled.ranks), late.tolist(), strict=True)),
+        "savings": asdict(savings) if (savings := find_savings(analysis)) else None,
         "buckets": [asdict(bucket) for bucket in analysis.buckets],
     }
 

@@ -11,6 +11,7 @@ from gradhooks.report.judgement import Judgement
 from gradhooks.report.lateness import FEWEST_STEPS, Straggler
 from gradhooks.report.pauses import Blame
 from gradhooks.report.replay import Prediction
+from gradhooks.report.savings import find_savings
 from gradhooks.report.text import count, ms, percent, printable, size
 
 SHOWN_LATE_RANKS = 8
@@ -92,6 +93,10 @@ def lines(judgement: Judgement) -> list[Line]:
     if judgement.overflows:
         skipped = count(judgement.overflows, "step")
         found.append(Line("Overflows", f"GradScaler skipped {skipped}, which is how it finds its scale."))
+    if (savings := find_savings(analysis)) and (
+        savings.saved_bytes > 0 or "communication" in judgement.causes
+    ):
+        found.append(Line("Bytes", str(savings)))
     gain, step_ms = judgement.most_to_gain, analysis.account.step_ms
     best = f"With nothing lost, a mean step would take {ms(step_ms / gain)}: {gain:.2f} times as fast."
     totals = [Line("Time", _time(judgement)), Line("Steps", _steps(analysis)), Line("Most to gain", best)]
@@ -301,7 +306,7 @@ def _beyond_the_bucket(analysis: Analysis, culprit: Culprit) -> str:
         return f" More, {ms(analysis.wire.tail_ms)}, goes after the buckets, to the closing round{extra}."
     if others_ms > culprit.exposed_ms:
         total = size(sum(bucket.bytes for bucket in analysis.buckets))
-        return f" In all, {len(exposed)} buckets are unfinished when backward ends; a step sends {total}."
+        return f" In all, {len(exposed)} buckets are unfinished when backward ends; the buckets hold {total}."
     return ""
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gradhooks.config.plugins import resolve
 from gradhooks.config.schema import StrategyConfig
@@ -26,19 +27,23 @@ FIXED: dict[str, type[Strategy]] = {
 def make_plan(config: StrategyConfig, parameters: Sequence[ParameterInfo], link: Link | None = None) -> Plan:
     """Plan `parameters`, which come in the order their gradients are expected."""
     if config.plan is not None:
-        return _pinned(config.plan, parameters)
+        return _pinned(config.plan, parameters, config.compact)
     kind = Auto if config.name == "auto" else FIXED.get(config.name) or resolve("strategy", config.name)
     chosen = [list(names) for names in kind(config).buckets(parameters, link)]
     _check_cover(chosen, parameters, f"strategy {config.name!r}")
     return Plan(config.name, _divide(chosen, parameters))
 
 
-def _pinned(path: str, parameters: Sequence[ParameterInfo]) -> Plan:
+def _pinned(path: str, parameters: Sequence[ParameterInfo], may_compact: bool) -> Plan:
     saved = Plan.load(path)
     chosen = [bucket.names for bucket in saved.buckets]
     _check_cover(chosen, parameters, f"{path}: this plan is for another model, as it")
-    splits = {name: bucket.split for bucket in saved.buckets for name in bucket.names}
-    marked = [ParameterInfo(p.name, p.nbytes, p.dtype, p.device, split=splits[p.name]) for p in parameters]
+    buckets = {name: bucket for bucket in saved.buckets for name in bucket.names}
+    marked = []
+    for parameter in parameters:
+        bucket = buckets[parameter.name]
+        is_compact = may_compact and parameter.dtype == "float32" and bucket.split != "rows"
+        marked.append(replace(parameter, split=bucket.split, compact=bucket.compact if is_compact else None))
     return Plan(saved.strategy, _divide(chosen, marked))
 
 
@@ -62,7 +67,6 @@ def _divide(chosen: Sequence[Sequence[str]], parameters: Sequence[ParameterInfo]
         for p in map(by_name.__getitem__, names):
             parts.setdefault(p.name if p.split else (p.dtype, p.device), []).append(p)
         for part in parts.values():
-            buckets.append(
-                BucketPlan(tuple(p.name for p in part), sum(p.nbytes for p in part), part[0].split)
-            )
+            nbytes, first = sum(p.nbytes for p in part), part[0]
+            buckets.append(BucketPlan(tuple(p.name for p in part), nbytes, first.split, first.compact))
     return tuple(sorted(buckets, key=lambda bucket: bucket.split == "rows"))

@@ -16,7 +16,7 @@ from itertools import accumulate
 from statistics import fmean
 
 from gradhooks.strategies.base import ParameterInfo
-from gradhooks.strategies.cost import Link, step_cost
+from gradhooks.strategies.cost import Link, step_cost, wire_bytes
 from gradhooks.strategies.fixed import Size
 
 # A bucket stops growing once its start-up is a fiftieth of its time. More would only raise the price of a
@@ -35,6 +35,9 @@ class Auto(Size):
             return super().buckets(parameters, link)
         if sum(parameter.nbytes for parameter in sent) < _MEASURABLE:
             return [[parameter.name for parameter in parameters]]
+        sent = [
+            replace(p, nbytes=wire_bytes(p.nbytes, p.compact, link.ranks)) if p.compact else p for p in sent
+        ]
         ready = list(accumulate((parameter.ready_ms or 0.0 for parameter in sent), max))
         links = [replace(link, ms_per_byte=link.ms_per_byte * factor) for factor in _SPREAD]
 
@@ -59,6 +62,10 @@ class Auto(Size):
     def _is_full(self, nbytes: int, next_bytes: int) -> bool:
         """Until it has measured, a bucket closes once it has reached `bucket_size`, as DDP's do."""
         return max(nbytes, next_bytes) >= self.config.bucket_size
+
+
+def _may_share(one: ParameterInfo, other: ParameterInfo) -> bool:
+    return not (one.split or other.split) and one.compact == other.compact
 
 
 def _cap(link: Link) -> float:
@@ -94,7 +101,7 @@ def _pack(
         if nbytes > room:
             return None
         room = min(room, cap)
-        while start and not (parameters[start].split or parameters[start - 1].split):
+        while start and _may_share(parameters[start - 1], parameters[start]):
             if nbytes + parameters[start - 1].nbytes > room:
                 break
             start, nbytes = start - 1, nbytes + parameters[start - 1].nbytes

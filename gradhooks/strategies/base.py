@@ -20,6 +20,8 @@ class ParameterInfo:
     """When its gradient is ready after backward begins, once that has been measured."""
     split: str | None = None
     """Set for an embedding that travels in parts, which gets a bucket of its own. See `BucketPlan.split`."""
+    compact: str | None = None
+    """Set by `auto` for a gradient that makes its first hop in 16 bits. See `BucketPlan.compact`."""
 
 
 class Strategy(ABC):

@@ -22,6 +22,16 @@ class Link:
         return (ms - self.latency_ms) / max(self.ms_per_byte, 1e-18)
 
 
+def compact_share(ranks: int) -> float:
+    """The bytes that a bucket with a compact first hop sends, as a share of what its all-reduce would."""
+    return 0.5 if ranks == 2 else 0.75
+
+
+def wire_bytes(nbytes: int, compact: str | None, ranks: int) -> int:
+    """The size of the all-reduce that sends as much as these gradients do."""
+    return round(nbytes * compact_share(ranks)) if compact else nbytes
+
+
 def finish_time(buckets: Iterable[tuple[float, int]], link: Link) -> float:
     """When the last of these (ready time, bytes) ends, if the link takes them one by one in order."""
     free = 0.0

@@ -37,6 +37,7 @@ class PlannedBucket(TypedDict):
     bytes: int
     parameters: list[str]
     split: str | None  # "tied": an embedding's dense part; "rows": an embedding sent as rows alone
+    compact: NotRequired[str]  # the 16-bit dtype of its first hop
 
 
 class PlanRecord(TypedDict):
@@ -59,6 +60,7 @@ class ParameterTiming(TypedDict):
     dense_ready: float | None  # a tied embedding that could be split: when its dense part was ready
     row_bytes: int | None  # an embedding that could be split: the size of the rows that this rank touched
     embedding: NotRequired[Literal["tied", "plain"]]  # an embedding's table, under any strategy
+    fits: NotRequired[str]  # the 16-bit dtype that held this float32 gradient, or a tied one's dense part
 
 
 class ProfileRecord(TypedDict):
@@ -107,6 +109,7 @@ class StepRecord(TypedDict):
     exposed_ms: float  # end - backward_end
     extra_bytes: int  # sent after the buckets: embedding rows, sparse and late gradients
     buckets: list[BucketTiming]  # on disk, empty where the size bound left them out
+    cut_off_bytes: NotRequired[int]  # of the gradients in compact buckets that also needed a repair
     contention_ms: NotRequired[float]  # CPU ranks: how much of backward went to the reduction's work
     input_ms: NotRequired[float]  # from any backward to the next forward, outside optimizers and collectives
     optimizer_ms: NotRequired[float]

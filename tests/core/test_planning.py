@@ -9,7 +9,7 @@ from gradhooks.bench.workloads import Gpt2
 from gradhooks.config import StrategyConfig, load
 from gradhooks.planning.planner import Load, Planner, Stage
 from gradhooks.planning.samples import Sample
-from gradhooks.planning.splits import TableUse, choose_splits
+from gradhooks.planning.choices import TableUse, choose_splits
 from gradhooks.strategies import Link, ParameterInfo, make_plan
 
 MIB = 1 << 20
@@ -46,7 +46,7 @@ def drive(planner, steps, make_sample, lag=0):
         while len(unread) > lag:
             sink, ready = unread.pop(0)
             sink.append(ready)
-        planner.advance({}, [], load and Load(*load))
+        planner.advance({}, [], [], load and Load(*load))
     return plans
 
 
@@ -121,7 +121,7 @@ def test_gpt2s_table_is_split_only_where_the_link_makes_that_faster(gigabytes_pe
     parameters = [*timed(48, 7 * MIB, 400.0), ParameterInfo("table", 147 * MIB, ready_ms=401.0)]
     link = Link(0.03, 1e-6 / gigabytes_per_second, 0.1, ranks)
     chosen = choose_splits(parameters, {"table": TableUse(12 * MIB, 20.0)}, link, walk_ms=1.0)
-    assert {p.name: p.split for p in chosen}["table"] == split
+    assert {p.name: p.split for p in chosen.parameters}["table"] == split
 
 
 def test_gpt2_small_starts_with_as_few_buckets_as_ddp():

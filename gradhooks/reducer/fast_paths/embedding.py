@@ -62,13 +62,20 @@ class Table:
     def __init__(self, number: int, parameter: torch.Tensor, world: int, readiness: Readiness) -> None:
         self.number, self.parameter, self._readiness = number, parameter, readiness
         self._bucket: Bucket | None = None  # its own, while it is split
-        # Gathering this many rows from each rank moves half the bytes that reducing the table does.
-        self._most_rows = len(parameter) // world
+        self._world, self._is_tied = world, False
         self.start(None, None)
 
     @property
     def split(self) -> str | None:
         return self._bucket.plan.split if self._bucket else None
+
+    @property
+    def _most_rows(self) -> int:
+        """Gathering a table's worth of rows from all ranks moves half the bytes that reducing the table does.
+
+        A tied table may gather twice that: its dense part then leaves early, and DDP holds it twice too.
+        """
+        return (1 + (self._is_tied or self.split == "tied")) * len(self.parameter) // self._world
 
     def use(self, bucket: Bucket | None) -> None:
         self._bucket = bucket
@@ -121,11 +128,15 @@ class Table:
             and packer.is_open(bucket.batches[0])
         )
 
+    def may_write_slot(self) -> bool:
+        """Whether a dense part can be computed straight into its bucket, which a compact one cannot take."""
+        return self.has_room() and self._bucket is not None and not self._bucket.plan.compact
+
     def open_slot(self) -> tuple[torch.Tensor, int, float]:
         """To write a dense part directly: the slot, and the factors for its contents and for the part."""
         assert self._packer is not None and self._bucket is not None
-        packer, kind = self._packer, self._bucket.kind
-        packer.add_gradient(self.number, kind)  # whatever earlier passes left in .grad
+        packer = self._packer
+        packer.add_gradient(self._bucket.batches[0])  # whatever earlier passes left in .grad
         return packer.buffer.views[self.number], int(not packer.begin(self.number)), packer.scale
 
     def show(self, part: torch.Tensor) -> None:
@@ -160,14 +171,18 @@ class Table:
         grad, node = grads[position], autograd.current_node()
         if grad is None or node is None or not self.may_take(accumulator, grad) or is_watched(node):
             return None
-        if self._packer is None or self._bucket is None or not self.has_room():
+        assert self._packer is not None
+        self._is_tied = True
+        if self._bucket is None or not self.has_room():
+            self._packer.sample(self.number, grad)
             self.dense_at = self._clock and self._clock()
             if self.split == "tied":  # too late for its bucket, which will wait for it next time
                 self._readiness.arrive_early(self.number)
             return None
-        self._packer.add_gradient(self.number, self._bucket.kind)  # whatever earlier passes left in .grad
-        self._packer.add_part(self.number, self._bucket.kind, grad)
+        self._packer.add_gradient(self._bucket.batches[0])  # whatever earlier passes left in .grad
+        self._packer.add_part(self._bucket.batches[0], grad)
         self.took_dense_part()
+        self._packer.inspector.catch_up()
         return without(grads, position)
 
     # After backward.

@@ -23,7 +23,7 @@ class ProductTap:
     @hidden_from_dynamo
     def _before(self, grads: Grads) -> None:
         table, node, grad, self._skip = self._table, autograd.current_node(), grads[0], None
-        operands = products.operands(node) if grad is not None and table.has_room() else None
+        operands = products.operands(node) if grad is not None and table.may_write_slot() else None
         if grad is None or node is None or operands is None or self._is_watched(node, operands[1]):
             return
         source, weight = operands

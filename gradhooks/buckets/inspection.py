@@ -1,0 +1,65 @@
+"""What reads this rank's own gradients on their way in: the NaN check, and the planner's samples.
+
+An all-reduce overwrites its bucket, so a check of the bucket would have to come first, and hold the transfer
+up. On a device, the check therefore reads autograd's own tensors instead, once their copy has been launched.
+"""
+
+import math
+from collections.abc import Sequence
+from threading import get_ident
+from typing import Protocol
+
+import torch
+
+from gradhooks._torch.autograd import foreach_norm
+
+
+class Check(Protocol):
+    def look(self, values: torch.Tensor, numbers: Sequence[int], grain: int = 0) -> None:
+        """At a part of one gradient, or at a span of slots with its grain."""
+
+    def look_at_largest(self, largest: torch.Tensor, numbers: Sequence[int], turn: int | None = None) -> None:
+        """At the largest magnitude of each of these gradients."""
+
+    def take_turn(self) -> int:
+        """A place in the order of arrival, for gradients that may be looked at later."""
+
+
+def largest_magnitudes(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """One for each, which is NaN if it holds a NaN. None of them may be empty."""
+    if not tensors[0].is_cpu or tensors[0].is_complex():
+        return torch.stack(list(foreach_norm(tensors, math.inf)))
+    lows, highs = zip(*map(torch.aminmax, tensors), strict=True)  # a norm is not vectorised on CPU
+    return torch.maximum(torch.stack(highs), -torch.stack(lows))
+
+
+class Inspector:
+    """For one pass."""
+
+    def __init__(self, check: Check | None, takes_samples: bool) -> None:
+        self.check, self.takes_samples = check, takes_samples
+        self.samples: list[tuple[Sequence[int], torch.Tensor]] = []  # gradients, and their largest magnitudes
+        self._sampled: set[int] = set()
+        # By thread, since autograd has one for each device, and each works on its own stream.
+        self._waiting: dict[int, list[tuple[Sequence[int], Sequence[torch.Tensor]]]] = {}
+
+    def sample(self, numbers: Sequence[int], grads: Sequence[torch.Tensor]) -> None:
+        """Of a gradient that comes in parts, only the first part is sampled."""
+        new = {
+            number: grad
+            for number, grad in zip(numbers, grads, strict=True)
+            if number not in self._sampled and grad.dtype == torch.float32 and grad.numel()
+        }
+        if new:
+            self._sampled.update(new)
+            self.samples.append((list(new), largest_magnitudes(list(new.values()))))
+
+    def look_later(self, numbers: Sequence[int], grads: Sequence[torch.Tensor]) -> None:
+        """At tensors that no transfer overwrites. `catch_up` must follow on the same stream."""
+        self._waiting.setdefault(get_ident(), []).append((numbers, grads))
+
+    def catch_up(self) -> None:
+        """Once whatever could leave has been launched."""
+        for numbers, grads in self._waiting.pop(get_ident(), ()):
+            assert self.check is not None
+            self.check.look_at_largest(largest_magnitudes(grads), numbers)
