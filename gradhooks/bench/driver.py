@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import platform
 import re
 import sys
@@ -12,8 +13,10 @@ from typing import Any
 
 import gradhooks
 from gradhooks.bench import link, results
+from gradhooks.bench.clusters import CLUSTERS
 from gradhooks.bench.pool import Pool, cores
-from gradhooks.bench.spec import DEFAULT_STEPS, HOST_TIME_STEPS, Contender, Job
+from gradhooks.bench.spec import CLUSTER_STEPS, DEFAULT_STEPS, HOST_TIME_STEPS, Contender, Job
+from gradhooks.errors import UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,13 @@ class Benchmark:
     batch: int | None = None
     """Samples on each rank. Unset: the workload's own number."""
     optimizer: str = "sgd"
+    autocast: str | None = None
+    cluster: str | None = None
+
+    def job(self, measure: str, workload: str, steps: int, device: str, run_folder: str | None = None) -> Job:
+        """`steps` is the default."""
+        options = self.compile, run_folder, self.batch, self.optimizer, self.autocast, self.rate is not None
+        return Job(measure, workload, self.contenders, self.steps or steps, device, *options)
 
 
 def run(
@@ -47,44 +57,48 @@ def run_host_time(
     benchmark: Benchmark, progress: Callable[[str], None]
 ) -> Generator[tuple[dict[str, Any], dict[str, Any]], None, None]:
     """Like `run`, for the host's time on the CUDA path. The simulator, if it is there, skips its kernels."""
-    contenders, steps = benchmark.contenders, benchmark.steps or HOST_TIME_STEPS
     with (
         link.places(benchmark.ranks, benchmark.rate) as places,
         contextlib.closing(Pool(places, {"CUDASIM_SKIP_KERNELS": "1"})) as pool,
     ):
         for workload in benchmark.workloads:
-            job = Job(
-                "host_time",
-                workload,
-                contenders,
-                steps,
-                "cuda",
-                benchmark.compile,
-                None,
-                benchmark.batch,
-                benchmark.optimizer,
-            )
+            job = benchmark.job("host_time", workload, HOST_TIME_STEPS, "cuda")
             measured = pool.run(job, progress)
-            entry = results.summarize_host_time(workload, benchmark.ranks, contenders, measured)
+            entry = results.summarize_host_time(workload, benchmark.ranks, benchmark.contenders, measured)
             yield _setting(benchmark) | measured["machine"], entry
+
+
+def run_cluster(
+    benchmark: Benchmark, progress: Callable[[str], None]
+) -> Generator[tuple[dict[str, Any], dict[str, Any]], None, None]:
+    """Like `run`, for the large models on a modelled cluster, or on this machine's GPUs."""
+    cluster = CLUSTERS.get(benchmark.cluster or "")
+    if cluster and "CUDASIM" not in os.environ:
+        raise UnsupportedError(
+            f"--cluster {benchmark.cluster} is modelled, and needs the simulator. In a checkout, put "
+            "tests/cudasim/run before this command. For this machine's own GPUs, pass --cluster here."
+        )
+    # A variable that is set already overrides the cluster's rate.
+    env = {
+        name: os.environ.get(name, value) for name, value in (cluster.variables() if cluster else {}).items()
+    }
+    with link.places(benchmark.ranks, None) as places, contextlib.closing(Pool(places, env)) as pool:
+        for workload in benchmark.workloads:
+            job = benchmark.job("cluster", workload, CLUSTER_STEPS, "cuda", _run_folder(benchmark, workload))
+            rows = [
+                pool.run(dataclasses.replace(job, contenders=[contender]), progress)
+                for contender in job.contenders
+            ]
+            machines = [row.pop("machine") for row in rows]
+            entry = results.summarize_cluster(workload, job.contenders, rows) | {"telemetry": job.run_folder}
+            yield _setting(benchmark) | machines[0], entry
 
 
 def _run_workload(
     benchmark: Benchmark, workload: str, pool: Pool, progress: Callable[[str], None]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     folder, contenders = _run_folder(benchmark, workload), benchmark.contenders
-    steps = benchmark.steps or DEFAULT_STEPS[workload]
-    job = Job(
-        "time",
-        workload,
-        contenders,
-        steps,
-        benchmark.device,
-        benchmark.compile,
-        folder,
-        benchmark.batch,
-        benchmark.optimizer,
-    )
+    job = benchmark.job("time", workload, DEFAULT_STEPS[workload], benchmark.device, folder)
     measured = pool.run(job, lambda text: progress(f"{workload}: {text}"))
     # On the host, the compiler's own memory would drown the contender's.
     if benchmark.memory and not (benchmark.compile and measured["machine"]["device"] == "cpu"):
@@ -113,6 +127,8 @@ def _setting(benchmark: Benchmark) -> dict[str, Any]:
         "link_bits_per_s": benchmark.rate,
         "compile": benchmark.compile,
         "optimizer": benchmark.optimizer,
+        "autocast": benchmark.autocast,
+        "cluster": benchmark.cluster,
     }
 
 

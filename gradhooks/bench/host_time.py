@@ -64,7 +64,7 @@ def _step(trainer: Trainer, index: int, hosts: Any, gauge: Callable[[Callable[[]
     trainer.optimizer.zero_grad()
     torch.cuda.synchronize()
     dist.barrier(hosts)
-    reading = gauge(lambda: trainer.model(*batch).backward())
+    reading = gauge(lambda: trainer.loss(batch).backward())
     trainer.optimizer.step()
     return reading
 

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from gradhooks.comm.startup import nccl_as_own_host
 from gradhooks.config import values
@@ -35,6 +36,12 @@ def parse_rate(text: str) -> int:
             f'--link: "{text}" is not a rate from 1mbit to 1000gbit. Write it like 2gbit or 500mbit.'
         )
     return rate
+
+
+def bytes_sent() -> int:
+    """By the calling rank so far, if it is behind a link."""
+    lines = Path("/proc/self/net/dev").read_text().splitlines()
+    return next(int(line.partition(":")[2].split()[8]) for line in lines if line.strip().startswith("eth0:"))
 
 
 @contextlib.contextmanager

@@ -55,6 +55,7 @@ def _row(contender: Contender, measured: dict[str, Any]) -> dict[str, Any]:
         "peak_bytes": None,
         "steady_peak_bytes": None,
         "reserved_bytes": None,
+        "sent_bytes": None,
         **measured,
     }
 
@@ -68,6 +69,17 @@ def summarize_host_time(
     for row in rows:
         row["over_ddp"] = ddp and row["median_ms"] / ddp
     return {"workload": workload, "ranks": ranks, "contenders": rows}
+
+
+def summarize_cluster(
+    workload: str, contenders: Sequence[Contender], measured: Sequence[dict[str, Any]]
+) -> dict[str, Any]:
+    """One entry of a cluster's table. A speed-up is the time of the quickest exact DDP over a contender's."""
+    rows = list(map(_row, contenders, measured))
+    ddp = min((row["median_ms"] for row in rows if row["kind"] == "ddp" and not row["lossy"]), default=None)
+    for row in rows:
+        row["speedup"] = {"best_ddp": ddp / row["median_ms"]} if ddp else {}
+    return {"workload": workload, "contenders": rows}
 
 
 def hook_costs(entries: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -21,6 +21,9 @@ HOOK_WORKLOADS = ("hooks-1k", "hooks-10k")
 HOST_TIME_WORKLOADS = ("gpt2", "resnet18", "tensors")
 HOST_TIME_CONTENDERS = ("floor", "ddp-25", "gradhooks")
 HOST_TIME_STEPS = 300
+CLUSTER_MODELS = ("gpt2", "llama-1b", "vit-l")
+CLUSTER_CONTENDERS = ("floor", "ddp", "ddp-25", "ddp-100", "gradhooks")
+CLUSTER_STEPS = 5
 DEFAULT_BUCKETS_MIB = (1, 4, 25)
 OPTIMIZERS = ("sgd", "adamw")
 ADAMW_CONTENDERS = ("floor", "ddp-25", "zero", "fsdp2", "gradhooks", "shard", "shard-overlap")
@@ -51,7 +54,7 @@ class Job:
     """One fresh process on each rank: it times all its contenders, or weighs its only one."""
 
     measure: str
-    """time, host_time or memory."""
+    """time, host_time, memory or cluster."""
     workload: str
     contenders: list[Contender]
     steps: int
@@ -61,6 +64,9 @@ class Job:
     """Where the contender named "gradhooks" keeps its telemetry."""
     batch: int | None = None
     optimizer: str = "sgd"
+    autocast: str | None = None
+    """The dtype in which forward runs."""
+    on_link: bool = False
 
     @property
     def updates_first(self) -> bool:
@@ -103,8 +109,9 @@ def _contender(name: str, config: dict[str, Any]) -> Contender:
     raise ConfigError(f'--contenders: there is no "{name}". {advice} The number is any bucket size in MiB.')
 
 
-def choose_workloads(names: list[str]) -> list[str]:
+def choose_workloads(names: list[str], on_cluster: bool = False) -> list[str]:
+    known, default = (CLUSTER_MODELS,) * 2 if on_cluster else (tuple(DEFAULT_STEPS), DEFAULT_WORKLOADS)
     for name in names:
-        if name not in DEFAULT_STEPS:
-            raise ConfigError(f'--workloads: there is no "{name}". {values.suggest(name, DEFAULT_STEPS)}')
-    return list(dict.fromkeys(names or DEFAULT_WORKLOADS))
+        if name not in known:
+            raise ConfigError(f'--workloads: there is no "{name}". {values.suggest(name, known)}')
+    return list(dict.fromkeys(names or default))

@@ -7,6 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from gradhooks.bench.clusters import CLUSTERS
+
 _RIVALS = {
     "ddp": "default DDP",
     "best_ddp": "the best DDP",
@@ -22,6 +24,12 @@ def print_setting(console: Console, setting: dict[str, Any]) -> None:
     link = f"a {setting['link_bits_per_s'] / 1e6:g} Mbit/s link" if setting["link_bits_per_s"] else "one host"
     remarks = ", compiled" if setting["compile"] else ""
     remarks += ", AdamW" if setting["optimizer"] == "adamw" else ""
+    remarks += f", {setting['autocast']} autocast" if setting["autocast"] else ""
+    if cluster := CLUSTERS.get(setting["cluster"]):
+        link, hardware = (
+            f"the cluster {setting['cluster']}",
+            f"a timed model of {cluster.about}, and not a GPU",
+        )
     ranks = "1 rank" if setting["ranks"] == 1 else f"{setting['ranks']} ranks"
     console.print(f"{ranks} on {link}; {hardware}; torch {setting['torch']}{remarks}")
 
@@ -32,6 +40,7 @@ def print_workload(console: Console, entry: dict[str, Any], plans: bool) -> None
     console.print(f"\n{entry['workload']}: {size}, {len(rows[0]['step_ms'])} steps each", style="bold")
     second = {"reserved": "reserved_bytes"} if rows[0]["reserved_bytes"] else {"steady": "steady_peak_bytes"}
     memory = {"peak MiB": "peak_bytes", **second}
+    memory |= {"sent MiB": "sent_bytes"} if rows[0]["sent_bytes"] is not None else {}
     table = _table("contender", "median ms", "quartiles", "over floor", "DDP / this", *memory)
     for row in rows:
         table.add_row(
@@ -80,6 +89,25 @@ def print_host_time(console: Console, entry: dict[str, Any]) -> None:
             f"{row['host_syncs']:g}",
         )
     console.print(table)
+
+
+def print_cluster(console: Console, entry: dict[str, Any], plans: bool) -> None:
+    rows = entry["contenders"]
+    console.print(f"\n{entry['workload']}: {len(rows[0]['step_ms'])} steps each", style="bold")
+    table = _table("contender", "median ms", "quartiles", "best DDP / this", "peak GiB", "sent MiB")
+    for row in rows:
+        table.add_row(
+            row["name"],
+            f"{row['median_ms']:.1f}",
+            "{:.1f}-{:.1f}".format(*row["quartiles_ms"]),
+            _number(row["speedup"].get("best_ddp"), ".3f"),
+            _number(row["peak_bytes"], ".3f", 2**30),
+            _number(row["sent_bytes"], ".0f", 2**20),
+        )
+    console.print(table)
+    for row in rows:
+        if plans and row["plan"]:
+            console.print(f"{row['name']}\n{row['plan']}", soft_wrap=True)
 
 
 def print_hook_costs(console: Console, costs: Sequence[dict[str, Any]]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from gradhooks.bench import link
 from gradhooks.bench.spec import Job
 from gradhooks.bench.trainer import Trainer, whole
 
@@ -31,6 +32,9 @@ def measure(job: Job, device: torch.device, progress: Callable[[str], None]) -> 
         }
         for trainer, step_ms, gradient_gap in zip(trainers, times, gradient_gaps, strict=True)
     ]
+    if job.on_link:
+        for trainer, row in zip(trainers, rows, strict=True):
+            row["sent_bytes"] = _bytes_a_step(trainer)
     sizes = [parameter.numel() * parameter.element_size() for parameter in trainers[0].net.parameters()]
     return {
         "parameters": len(sizes),
@@ -67,6 +71,16 @@ def schedule(contenders: int, steps: int) -> Iterator[tuple[int, int]]:
         for offset in range(contenders):
             for index in range(first, min(first + STEPS_PER_TURN, steps)):
                 yield (number + offset) % contenders, index
+
+
+def _bytes_a_step(trainer: Trainer) -> float:
+    """What the busiest rank's interface sends, with headers. A barrier shows that all of it has left."""
+    dist.barrier()
+    before = link.bytes_sent()
+    for index in range(STEPS_PER_TURN):
+        trainer.step(index)
+    dist.barrier()
+    return _largest_over_ranks(torch.tensor(link.bytes_sent() - before), trainer.device) / STEPS_PER_TURN
 
 
 def _gradient_gap(trainer: Trainer, reference: Trainer) -> float:

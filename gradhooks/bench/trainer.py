@@ -29,12 +29,9 @@ class Trainer:
         self.net = workloads.build(job.workload, job.batch).to(device)
         if job.compile:
             _give_own_forward(self.net)
-        if job.run_folder and contender.name == "gradhooks":
-            os.environ["GRADHOOKS_RUN_DIR"] = job.run_folder
-        self.wrapper = _wrap(self.net, contender, job, device)
-        os.environ.pop("GRADHOOKS_RUN_DIR", None)
+        self.wrapper, self._autocast = wrap(self.net, contender, job, device), job.autocast
         self.model = torch.compile(self.wrapper) if job.compile else self.wrapper
-        self.optimizer, self._updates_first = _optimizer(self.net, contender, job), job.updates_first
+        self.optimizer, self._updates_first = make_optimizer(self.net, contender, job), job.updates_first
 
     def step(self, index: int) -> float:
         """Run one step, which all ranks begin together, and return this rank's time in ms."""
@@ -45,11 +42,17 @@ class Trainer:
         if self._updates_first:
             self.optimizer.step()
         self.optimizer.zero_grad()
-        self.model(*batch).backward()
+        self.loss(batch).backward()
         if not self._updates_first:
             self.optimizer.step()
         self._synchronize()
         return (time.perf_counter() - start) * 1000
+
+    def loss(self, batch: list[torch.Tensor]) -> torch.Tensor:
+        if self._autocast is None:
+            return self.model(*batch)
+        with torch.autocast(self.device.type, getattr(torch, self._autocast)):
+            return self.model(*batch)
 
     def batch(self, index: int) -> list[torch.Tensor]:
         generator = torch.manual_seed(index * dist.get_world_size() + dist.get_rank())
@@ -82,7 +85,7 @@ def _placed_like(target: Any, tensor: torch.Tensor) -> torch.Tensor:
     return distribute_tensor(tensor, target.device_mesh, target.placements)
 
 
-def _optimizer(net: nn.Module, contender: Contender, job: Job) -> torch.optim.Optimizer:
+def make_optimizer(net: nn.Module, contender: Contender, job: Job) -> torch.optim.Optimizer:
     kind = torch.optim.AdamW if job.optimizer == "adamw" else torch.optim.SGD
     options: dict[str, Any] = (
         {"lr": 1e-4, "fused": True} if job.optimizer == "adamw" else {"lr": LEARNING_RATE}
@@ -105,13 +108,22 @@ def _fully_shard(net: workloads.Workload, device: torch.device) -> nn.Module:
     return net
 
 
+def wrap(net: workloads.Workload, contender: Contender, job: Job, device: torch.device) -> nn.Module:
+    """Collective."""
+    if job.run_folder and contender.name == "gradhooks":
+        os.environ["GRADHOOKS_RUN_DIR"] = job.run_folder
+    wrapper = _wrap(net, contender, job, device)
+    os.environ.pop("GRADHOOKS_RUN_DIR", None)
+    return wrapper
+
+
 def _wrap(net: workloads.Workload, contender: Contender, job: Job, device: torch.device) -> nn.Module:
     if contender.kind == "floor":
         return net
     if contender.kind == "fsdp2":
         return _fully_shard(net, device)
     # All start from the same weights. DDP could not compare them where kernels are skipped.
-    options: dict[str, Any] = {"init_sync": job.measure != "host_time"}
+    options: dict[str, Any] = {"init_sync": job.measure not in ("host_time", "cluster")}
     options["device_ids"] = [device] if device.type == "cuda" else None
     if contender.kind == "gradhooks":
         # Wrappers on one group share a queue of buckets, and would have to guess whose turn it is.

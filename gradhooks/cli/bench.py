@@ -20,6 +20,10 @@ _CONTENDERS = (
 )
 _OPTIMIZER = "sgd, or adamw, which brings in the contenders that shard its state."
 _HOST_TIME = "Measure what a step costs the host on the CUDA path, on GPUs or on the simulator."
+_CLUSTER = (
+    "Train gpt2, llama-1b and vit-l on modelled GPUs, under the simulator: nvlink, infiniband, pcie, "
+    "two-cards or ethernet. Or on this machine's real ones: here."
+)
 _VARIANT = "One more gradhooks contender, with these settings on top, such as 'overlap=false codec=bf16'."
 
 
@@ -27,7 +31,9 @@ def bench(
     workloads: Annotated[list[str] | None, Option("--workloads", "--workload", "-w", help=_WORKLOADS)] = None,
     contenders: Annotated[list[str] | None, Option("--contenders", "-c", help=_CONTENDERS)] = None,
     steps: Annotated[int | None, Option(min=1, help="Timed steps for each contender.")] = None,
-    ranks: Annotated[int, Option("--ranks", "--nproc-per-node", min=1, help="How many ranks.")] = 2,
+    ranks: Annotated[
+        int | None, Option("--ranks", "--nproc-per-node", min=1, help="How many ranks: 2, or the cluster's.")
+    ] = None,
     link: Annotated[str | None, Option(help="A real link of this rate, such as 2gbit. Needs root.")] = None,
     device: Annotated[str, Option(help="cpu, cuda, or auto: cuda if each rank can have a GPU.")] = "auto",
     config: Annotated[Path | None, Option(help="The config of the gradhooks contender.")] = None,
@@ -46,12 +52,16 @@ def bench(
     ] = None,
     host_time: Annotated[bool, Option("--host-time", help=_HOST_TIME)] = False,
     optimizer: Annotated[str, Option(help=_OPTIMIZER)] = "sgd",
+    autocast: Annotated[str | None, Option(help="Run forward in bfloat16 or float16.")] = None,
+    cluster: Annotated[str | None, Option(help=_CLUSTER)] = None,
 ) -> None:
     """Time gradhooks beside DDP and a floor that reduces nothing, interleaved in one run."""
     from gradhooks.bench import spec
+    from gradhooks.bench.clusters import CLUSTERS, choose_cluster
     from gradhooks.bench.driver import Benchmark
     from gradhooks.bench.link import parse_rate
     from gradhooks.config import combine, values
+    from gradhooks.plan import COMPACT_DTYPES
 
     if device.lower() not in (devices := ("auto", "cpu", "cuda")):
         raise ConfigError(f'--device: there is no "{device}". {values.suggest(device, devices)}')
@@ -60,6 +70,25 @@ def bench(
             f'--optimizer: there is no "{optimizer}". {values.suggest(optimizer, spec.OPTIMIZERS)}'
         )
     names = _names(contenders) or (["floor", "ddp", "gradhooks"] if hooks else [])
+    if autocast and (autocast := autocast.lower()) not in COMPACT_DTYPES:
+        raise ConfigError(f'--autocast: there is no "{autocast}". {values.suggest(autocast, COMPACT_DTYPES)}')
+    if cluster is not None:
+        given = {
+            "--link": link,
+            "--compile": compiled,
+            "--hooks": hooks,
+            "--host-time": host_time,
+            "--autocast": autocast,
+        }
+        if others := [option for option, value in given.items() if value]:
+            raise ConfigError(
+                f"--cluster has a training step of its own, and cannot be used with {others[0]}."
+            )
+        cluster, optimizer, autocast = choose_cluster(cluster), "adamw", "bfloat16"
+        names, ranks = (
+            names or list(spec.CLUSTER_CONTENDERS),
+            ranks or (CLUSTERS[cluster].ranks if cluster in CLUSTERS else None),
+        )
     if host_time:
         names = names or list(spec.HOST_TIME_CONTENDERS)
         workloads = workloads or list(spec.HOST_TIME_WORKLOADS)
@@ -68,9 +97,11 @@ def bench(
     chosen = spec.choose_contenders(names, combine(config, settings or []))
     chosen += [spec.ours(v, combine(config, [*(settings or []), *v.split()])) for v in variants or ()]
     benchmark = Benchmark(
-        workloads=spec.choose_workloads(_names(workloads) + list(spec.HOOK_WORKLOADS if hooks else ())),
+        workloads=spec.choose_workloads(
+            _names(workloads) + list(spec.HOOK_WORKLOADS if hooks else ()), cluster is not None
+        ),
         contenders=chosen,
-        ranks=ranks,
+        ranks=ranks or 2,
         steps=steps,
         rate=None if link is None else parse_rate(link),
         device=device.lower(),
@@ -79,6 +110,8 @@ def bench(
         out=out,
         batch=batch,
         optimizer=optimizer,
+        autocast=autocast or None,
+        cluster=cluster,
     )
     _run_and_print(benchmark, host_time, plans, as_json)
 
@@ -95,7 +128,7 @@ def _run_and_print(benchmark: "Benchmark", host_time: bool, plans: bool, as_json
 
     console = Console(stderr=as_json, markup=False, highlight=False, emoji=False)
     entries: list[dict[str, Any]] = []
-    run = driver.run_host_time if host_time else driver.run
+    run = driver.run_host_time if host_time else driver.run_cluster if benchmark.cluster else driver.run
     # A spinner at the usual rate would take CPU time from the ranks.
     with (
         console.status("starting ranks", refresh_per_second=0.5) as status,
@@ -108,12 +141,13 @@ def _run_and_print(benchmark: "Benchmark", host_time: bool, plans: bool, as_json
             if host_time:
                 tables.print_host_time(console, entry)
                 continue
-            tables.print_workload(console, entry, plans)
+            (tables.print_cluster if benchmark.cluster else tables.print_workload)(console, entry, plans)
             if entry["telemetry"]:
                 console.print(f"telemetry: {entry['telemetry']}", soft_wrap=True)
-    if host_time:
+    if host_time or benchmark.cluster:
         if as_json:
-            typer.echo(json.dumps({"setting": setting, "host_time": entries}, indent=2))
+            key = "host_time" if host_time else "workloads"
+            typer.echo(json.dumps({"setting": setting, key: entries}, indent=2))
         return
     if costs := results.hook_costs(entries):
         tables.print_hook_costs(console, costs)

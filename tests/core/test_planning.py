@@ -7,9 +7,9 @@ import torch
 
 from gradhooks.bench.workloads import Gpt2
 from gradhooks.config import StrategyConfig, load
+from gradhooks.planning.choices import TableUse, choose_splits
 from gradhooks.planning.planner import Load, Planner, Stage
 from gradhooks.planning.samples import Sample
-from gradhooks.planning.choices import TableUse, choose_splits
 from gradhooks.strategies import Link, ParameterInfo, make_plan
 
 MIB = 1 << 20

@@ -7,7 +7,16 @@ import torch
 
 from . import library
 
-_COUNTERS = ("kernels", "collectives", "events", "host_syncs", "communicators", "replays", "default_writes")
+_COUNTERS = (
+    "kernels",
+    "collectives",
+    "events",
+    "host_syncs",
+    "communicators",
+    "replays",
+    "default_writes",
+    "bytes_sent",
+)
 _OPS = {-1: None, 0: "sum", 1: "product", 2: "max", 3: "min", 4: "avg", 5: "premul_sum"}
 _DTYPES = (
     *(torch.int8, torch.uint8, torch.int32, torch.uint32, torch.int64, torch.uint64),

@@ -9,6 +9,7 @@ import torch
 from .kernel import Kernel
 from .launch import launch
 from .library import raise_fault
+from .timed import watch_ops
 
 # These launch nothing, so torch's own CUDA code runs.
 _KEPT = {
@@ -35,11 +36,14 @@ _aten = torch.library.Library("aten", "IMPL")
 
 
 def install():
+    is_timed = os.environ.get("CUDASIM_TIMED", "0") != "0"
     torch.backends.cudnn.enabled = False
-    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_flash_sdp(is_timed)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
-    if os.environ.get("CUDASIM_SKIP_KERNELS", "0") == "0":
+    if is_timed:
+        watch_ops()
+    elif os.environ.get("CUDASIM_SKIP_KERNELS", "0") == "0":
         with warnings.catch_warnings(action="ignore"):  # torch warns that its kernels are overridden
             _replace_kernels()
         _raise_faults_from_replay()

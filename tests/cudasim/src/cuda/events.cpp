@@ -92,7 +92,7 @@ cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) 
   if (auto error = check_event(start->captured ? start : end, __func__)) return error;
   if (!start->mark || !end->mark) return cudaErrorInvalidResourceHandle;
   if (!query(*start->mark) || !query(*end->mark)) return cudaErrorNotReady;
-  *ms = end->mark->ms - start->mark->ms;
+  *ms = end->mark->time_ms() - start->mark->time_ms();
   return cudaSuccess;
 }
 

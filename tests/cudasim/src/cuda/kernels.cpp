@@ -37,10 +37,12 @@ static std::string demangle(const char* mangled) {
 }
 
 static cudaError_t launch_skipped(cudaStream_t handle) {
-  if (!any_capture) return cudaSuccess;
+  if (!any_capture && !is_timed()) return cudaSuccess;
   Lock lock(mutex);
   Stream& stream = stream_of(handle);
-  return stream.capture ? capture_node(stream, "kernel", {}, [](Lock&, Stream&) {}) : cudaSuccess;
+  if (stream.capture) return capture_node(stream, "kernel", {}, [](Lock&, Stream&) {});
+  if (is_timed()) timing::launch_kernel(lock, stream.lane);
+  return cudaSuccess;
 }
 
 // This is torch.cuda._sleep, at a billion cycles a second.

@@ -5,6 +5,8 @@
 
 using namespace sim;
 
+constexpr double PCIE_BYTES_PER_US = 20e3;
+
 static cudaError_t allocate_for(const char* call, void** start, size_t bytes, int owner) {
   Lock lock(mutex);
   if (auto error = check_unsafe_call(call)) return error;
@@ -26,6 +28,8 @@ static void issue_copy(Lock& lock, Stream& stream, void* to, const void* from, s
   touch(stream, {from, bytes, false}, "a memcpy");
   touch(stream, {to, bytes, true}, "a memcpy");
   int source = owner_of(from), target = owner_of(to);
+  if (bool on_device = source >= 0 && target >= 0; is_timed())
+    timing::launch(lock, stream.lane, on_device ? timing::memory_us(2.0 * bytes) : bytes / PCIE_BYTES_PER_US);
   // The host may reuse pageable memory as soon as the call returns, so such a copy cannot wait in the queue.
   if (source == PAGEABLE || target == PAGEABLE) drain(lock, stream);
   // Even with kernels skipped, the host's data and small tensors must arrive: torch takes decisions on them.
@@ -101,6 +105,7 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t hand
     Issue issue = [=](Lock&, Stream& lane) { issue_fill(lane, to, value, bytes); };
     return capture_node(stream, "memset", {{to, bytes, true}}, issue);
   }
+  if (is_timed()) timing::launch(lock, stream.lane, timing::memory_us(bytes));
   issue_fill(stream, to, value, bytes);
   return cudaSuccess;
 }

@@ -12,13 +12,18 @@ namespace sim {
 static auto& first_fault = immortal<std::string>();
 static auto& fault_mutex = immortal<std::mutex>();
 
-static double setting(const char* name, double otherwise) {
+double setting(const char* name, double otherwise) {
   const char* text = getenv(name);
   return text ? atof(text) : otherwise;
 }
 
+bool is_timed() {
+  static bool timed = setting("CUDASIM_TIMED", 0);
+  return timed;
+}
+
 bool skips_kernels() {
-  static bool skips = setting("CUDASIM_SKIP_KERNELS", 0);
+  static bool skips = is_timed() || setting("CUDASIM_SKIP_KERNELS", 0);
   return skips;
 }
 
@@ -30,7 +35,7 @@ int device_count() {
 }
 
 double lag_ms() {
-  static double lag = setting("CUDASIM_LAG_MS", 20);
+  static double lag = is_timed() ? 0 : setting("CUDASIM_LAG_MS", 20);
   return lag;
 }
 

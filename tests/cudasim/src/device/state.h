@@ -22,7 +22,9 @@ inline std::mutex& mutex = immortal<std::mutex>();
 inline std::condition_variable& changed = immortal<std::condition_variable>();
 
 // `counters()` in Python lists these in the same order.
-enum Counter { KERNELS, COLLECTIVES, EVENTS, HOST_SYNCS, COMMUNICATORS, REPLAYS, DEFAULT_WRITES, COUNTERS };
+enum Counter {
+  KERNELS, COLLECTIVES, EVENTS, HOST_SYNCS, COMMUNICATORS, REPLAYS, DEFAULT_WRITES, BYTES_SENT, COUNTERS
+};
 inline std::atomic<uint64_t> counters[COUNTERS];
 
 constexpr size_t DEVICE_BYTES = size_t(80) << 30;
@@ -35,6 +37,8 @@ inline void make_context() { devices_in_use |= uint64_t(1) << current_device; }
 // What every call that uses the device returns, once a test has broken it.
 inline std::atomic<cudaError_t> sticky_error = cudaSuccess;
 
+double setting(const char* variable, double otherwise);
+bool is_timed();
 bool skips_kernels();
 int device_count();
 double lag_ms();

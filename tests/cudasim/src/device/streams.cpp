@@ -24,7 +24,7 @@ Stream& stream_of(cudaStream_t handle, int device) {
   Stream*& stream = default_streams[device];
   if (!stream) {
     stream = &new_stream(device, 0);
-    stream->is_default = true;
+    stream->is_default = stream->lane.is_default = true;
   }
   return *stream;
 }
@@ -64,6 +64,7 @@ void enqueue_quick(Stream& stream, Job job) {
 std::shared_ptr<Mark> record(Stream& stream) {
   tick(stream);
   auto mark = std::make_shared<Mark>(Mark{stream.clock, stream.id});
+  if (is_timed()) mark->modelled = timing::record(stream.lane);
   enqueue_quick(stream, [mark] {
     mark->done = true;
     mark->ms = now_ms();
@@ -73,6 +74,7 @@ std::shared_ptr<Mark> record(Stream& stream) {
 
 void wait(Stream& stream, const std::shared_ptr<Mark>& mark) {
   stream.clock.merge(mark->clock);
+  if (mark->modelled) timing::wait(stream.lane, mark->modelled);
   if (mark->done) return;
   enqueue_blocking(stream, [mark] {
     Lock lock(mutex);
@@ -89,38 +91,40 @@ void drain_device(Lock& lock, int device) {
     if (streams[index]->device == device) drain(lock, *streams[index]);
 }
 
+static void finish(Lock& lock, Stream& stream) {
+  drain(lock, stream);
+  if (is_timed()) timing::wait_on_host(lock, timing::record(stream.lane));
+  seen_by_host.merge(stream.clock);
+}
+
 void synchronize(Lock& lock, Stream& stream) {
   ++counters[HOST_SYNCS];
-  drain(lock, stream);
-  seen_by_host.merge(stream.clock);
+  finish(lock, stream);
 }
 
 void synchronize(Lock& lock, const Mark& mark) {
   ++counters[HOST_SYNCS];
   changed.wait(lock, [&] { return mark.done || sticky_error; });
+  if (mark.modelled) timing::wait_on_host(lock, mark.modelled);
   seen_by_host.merge(mark.clock);
 }
 
 void synchronize_device(Lock& lock) {
   ++counters[HOST_SYNCS];
   // Another thread may add a stream while this one waits, so the loop cannot hold an iterator.
-  for (size_t index = 0; index < streams.size(); ++index) {
-    Stream& stream = *streams[index];
-    if (stream.device != current_device) continue;
-    drain(lock, stream);
-    seen_by_host.merge(stream.clock);
-  }
+  for (size_t index = 0; index < streams.size(); ++index)
+    if (streams[index]->device == current_device) finish(lock, *streams[index]);
 }
 
 bool query(Stream& stream) {
-  if (!stream.queue.empty()) return false;
+  if (!stream.queue.empty() || (is_timed() && !has_passed(*timing::record(stream.lane)))) return false;
   seen_by_host.merge(stream.clock);
   return true;
 }
 
 // The host learns of finished work only after a lag, as if the device ran behind it.
 bool query(const Mark& mark) {
-  if (!mark.done) return false;
+  if (!mark.done || (mark.modelled && !has_passed(*mark.modelled))) return false;
   bool known = seen_by_host.at(mark.stream) >= mark.clock.at(mark.stream);
   if (!known && now_ms() < mark.ms + lag_ms()) return false;
   seen_by_host.merge(mark.clock);

@@ -7,6 +7,7 @@
 
 #include "device/clock.h"
 #include "device/state.h"
+#include "timing/timeline.h"
 
 namespace sim {
 
@@ -21,6 +22,7 @@ struct Stream {
   bool has_worker = false;
   std::shared_ptr<Capture> capture;  // set while the stream's work goes into a graph
   std::vector<Stream*> branches;     // where a graph that is launched here runs its side streams
+  timing::Lane lane;
 };
 
 // A point on a stream, such as one recording of an event.
@@ -29,6 +31,9 @@ struct Mark {
   int stream = 0;
   bool done = false;
   double ms = 0;
+  std::shared_ptr<timing::Moment> modelled = nullptr;  // in the timed mode
+
+  double time_ms() const { return modelled ? modelled->ms : ms; }
 };
 
 // The work that the host knows to be finished. It comes before all that the host launches from now on.

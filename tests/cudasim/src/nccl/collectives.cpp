@@ -1,6 +1,7 @@
 // NCCL's collectives. Each is a job on its stream, or a node if that stream is capturing.
 #include <algorithm>
 #include <cstring>
+#include <string_view>
 #include <utility>
 
 #include "device/capture.h"
@@ -61,11 +62,30 @@ static void issue_call(const Call& call, Stream& stream, const std::vector<Regio
   call.comm->last_call = record(stream);
 }
 
+static double bytes_for_peers(const Call& call, const Messages& messages) {
+  double bytes = 0;
+  for (const Message& message : messages) bytes += message.peer == call.comm->rank ? 0 : message.bytes;
+  return bytes;
+}
+
+// As a ring would send it. An NVSwitch can sum, and can do no other op.
+static timing::Traffic traffic_of(const Call& call, const Messages& reads, const Messages& writes) {
+  std::string_view name = call.name;
+  double ranks = call.comm->size;
+  if (name == "AllReduce") return {2 * call.bytes * (ranks - 1) / ranks, 2, call.op == SUM};
+  if (name == "Broadcast" || name == "Reduce") return {double(call.bytes)};
+  return {std::max(bytes_for_peers(call, reads), bytes_for_peers(call, writes))};
+}
+
 // `make_job` is called only if the job may run, which keeps a skipped collective cheap.
 template <class MakeJob>
 static Result submit(const Call& call, const Messages& reads, const Messages& writes, MakeJob make_job) {
   if (sticky_error) return CUDA_ERROR;
   ++counters[COLLECTIVES];
+  if (is_timed()) {
+    Lock lock(mutex);
+    timing::transfer(stream_of(call.stream).lane, call.comm->party, traffic_of(call, reads, writes));
+  }
   if (!moves_data(call) && !any_capture) return SUCCESS;
   std::vector<Region> regions = regions_of(reads, writes);
   Job job = make_job();

@@ -14,9 +14,14 @@
 
 namespace sim::nccl {
 
-// Maps the rings, and waits for every rank to do so. A count of the ranks that have come follows them.
+static timing::Arrivals* arrivals_behind(Ring* rings, int size) {
+  return reinterpret_cast<timing::Arrivals*>(rings + size * size);
+}
+
+// Maps the rings, and waits for every rank to do so. Behind them lie each rank's arrivals for the timed mode,
+// and a count of the ranks that have come.
 static Ring* connect(const UniqueId& id, int size, int rank) {
-  size_t bytes = size * size * sizeof(Ring) + sizeof(std::atomic<int>);
+  size_t bytes = size * size * sizeof(Ring) + size * sizeof(timing::Arrivals) + sizeof(std::atomic<int>);
   int file = shm_open(id.name, O_CREAT | O_RDWR, 0600);
   if (file < 0) return nullptr;
   void* memory = MAP_FAILED;
@@ -24,7 +29,7 @@ static Ring* connect(const UniqueId& id, int size, int rank) {
   close(file);
   if (memory == MAP_FAILED) return nullptr;
   Ring* rings = static_cast<Ring*>(memory);
-  auto& arrived = *reinterpret_cast<std::atomic<int>*>(rings + size * size);
+  auto& arrived = *reinterpret_cast<std::atomic<int>*>(arrivals_behind(rings, size) + size);
   rings[rank * size + rank].writer = getpid();
   if (++arrived == size) shm_unlink(id.name);
   while (arrived < size) usleep(1000);
@@ -72,6 +77,7 @@ Result ncclCommInitRankConfig(Communicator** made, int size, UniqueId id, int ra
   comm->size = size;
   comm->device = current_device;
   comm->rings = rings;
+  comm->party = {rank, size, arrivals_behind(rings, size), 0, nullptr};
   if (config) comm->config = *config;
   Lock lock(mutex);
   comm->index = counters[COMMUNICATORS]++;

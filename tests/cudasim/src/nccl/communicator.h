@@ -24,6 +24,7 @@ struct Communicator {
   std::atomic<bool> aborted = false;
   std::atomic<int> captured_calls = 0;  // in graphs that still exist
   std::shared_ptr<Mark> last_call;  // NCCL runs a communicator's calls in order, whatever their streams
+  timing::Party party;
 
   Ring& ring(int from, int to) { return rings[from * size + to]; }
 };
