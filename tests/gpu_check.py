@@ -1,4 +1,4 @@
-"""Check gradhooks on a real GPU in about ten minutes: `python -m tests.gpu_check`, from a plain checkout.
+"""Check gradhooks on a real GPU in about fifteen minutes: `python -m tests.gpu_check`, from a plain checkout.
 
 It needs torch, numpy, pytest with xdist and timeout, hypothesis, psutil, PyYAML, typer and rich, and one
 device. Each stage's output goes to a file as it comes, and each failure is printed when it happens, so a run
@@ -39,12 +39,14 @@ def _core(names):
 
 
 _GRADIENTS = _core(
-    "loops gradient_forms gradient_buffer embedding_split models reduce_hooks uneven_inputs wrapper buffers"
+    "loops compact_hop gradient_forms gradient_buffer embedding_split models reduce_hooks uneven_inputs "
+    "wrapper buffers"
 )
 # Each stage has a name, a limit in seconds, and arguments to Python. Time that it leaves goes to the next.
 STAGES = [
     ("machine", 240, ["-c", _MACHINE]),
-    ("gradients", 90, _tests(*_GRADIENTS)),
+    ("floor", 180, ["-m", "tests.gpu_floor"]),
+    ("gradients", 120, _tests(*_GRADIENTS)),
     ("cuda", 90, _tests("tests/cuda")),
     ("closing", 60, _tests(*_core("closing"))),
     ("nan", 45, _tests(*_core("nonfinite weight_check"))),

@@ -45,6 +45,7 @@ def measure(job: Job, device: torch.device, progress: Callable[[str], None]) -> 
     return {
         "step_ms": [start.elapsed_time(end) / slowdown for start, end in pairwise(ends)],
         "peak_bytes": torch.cuda.max_memory_allocated(),
+        "requested_bytes": torch.cuda.memory_stats()["requested_bytes.all.peak"],
         "sent_bytes": None if sent is None else ((_bytes_sent() or 0) - sent) // len(ends),
         "plan": str(model.plan) if contender.kind == "gradhooks" else None,
     }

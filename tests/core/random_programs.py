@@ -22,6 +22,7 @@ import gradhooks
 from gradhooks.reducer.fast_paths.early_product.tap import ProductTap
 from gradhooks.reducer.fast_paths.embedding import Table
 from gradhooks.reducer.quiet_hooks import QuietHooks
+from tests.core.compact import always_compact
 from tests.core.oracle import WIDE, allowing_tcp, assert_gradients, inner, no_sync, seeded
 from tests.core.test_embedding_split import SLOW_LINK, measuring, split_from_the_start
 from tests.ranks import Ranks, gpu_env
@@ -251,6 +252,8 @@ def job(rank, world, device, seed):
         else:
             config["strategy"] = {"bucket_size": "8 KiB"} if kind < 0.75 else rng.choice(STRATEGIES)
         stack.enter_context(measuring(SLOW_LINK))
+        if seed % 5 == 3:  # where nearly every gradient needs a repair
+            stack.enter_context(always_compact(random.Random(seed).choice(["bfloat16", "float16"])))
         if seed % 4 == 2:  # so that hooks fall quiet again within each routine
             stack.enter_context(mock.patch("gradhooks.reducer.readiness._VARIED_MEMORY", 1))
         model = gradhooks.DataParallel(net, config=stack.enter_context(allowing_tcp(config)))

@@ -72,6 +72,7 @@ def report_of(rank, absent):
     module = ModuleReport(
         to_bits(absent, 70),
         to_bits([rank], 70),
+        to_bits([rank + 1], 70),
         {"3/1": rank},
         [rank],
         [],
@@ -99,6 +100,7 @@ def test_reports_merge_alike_in_any_order_and_however_often(absent, rng):
     assert list(merged) == reduce(merge_reports, reports) and merged.failure == [2, "on 2"]
     assert from_bits(merged.module(0).absent) == sorted(set.intersection(*absent))
     assert from_bits(merged.module(0).unbucketed) == list(range(len(absent)))
+    assert from_bits(merged.module(0).cut_off) == list(range(1, len(absent) + 1))
     assert merged.module(0).nonfinite["4"] == (0, "weight 0", f"{2 ** len(absent) - 1:x}", False)
 
 
