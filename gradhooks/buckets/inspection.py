@@ -36,8 +36,9 @@ def largest_magnitudes(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 class Inspector:
     """For one pass."""
 
-    def __init__(self, check: Check | None, takes_samples: bool) -> None:
+    def __init__(self, check: Check | None, takes_samples: bool, has_peers: bool) -> None:
         self.check, self.takes_samples = check, takes_samples
+        self.looks_later = check is not None and has_peers  # one rank alone has no transfer to hold up
         self.samples: list[tuple[Sequence[int], torch.Tensor]] = []  # gradients, and their largest magnitudes
         self._sampled: set[int] = set()
         # By thread, since autograd has one for each device, and each works on its own stream.

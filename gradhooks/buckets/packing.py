@@ -133,7 +133,7 @@ class Packer:
             torch.mul(part, self.scale, out=view)
         else:
             view.add_(part, alpha=self.scale)
-        if self.inspector.check and not view.is_cpu and part is not view and part.numel():
+        if self.inspector.looks_later and not view.is_cpu and part is not view and part.numel():
             self.inspector.look_later((number,), (part,))
         else:
             self.show(number, view)
@@ -178,7 +178,7 @@ class Packer:
             self._copy(batch, numbers, views, grads)
             if not (check := self.inspector.check):
                 return
-            if batch.is_coarse and not any(map(is_, grads, views)):
+            if self.inspector.looks_later and batch.is_coarse and not any(map(is_, grads, views)):
                 self.inspector.look_later(numbers, grads)
             else:  # on CPU, the slots are still in cache
                 check.look(self.buffer.region(batch), batch.numbers, batch.grain)

@@ -9,7 +9,7 @@ from gradhooks._torch import dtensor
 from gradhooks._torch.autograd import flatten, foreach_copy, unflatten
 from gradhooks.comm.communicator import Communicator
 
-_CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 4 << 20
 
 
 def is_resident(tensor: torch.Tensor) -> bool:
@@ -17,7 +17,7 @@ def is_resident(tensor: torch.Tensor) -> bool:
     return tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
 
 
-def chunks(tensors: Iterable[torch.Tensor], most_bytes: float = _CHUNK_BYTES) -> Iterator[list[torch.Tensor]]:
+def chunks(tensors: Iterable[torch.Tensor], most_bytes: float = CHUNK_BYTES) -> Iterator[list[torch.Tensor]]:
     """Lists of one dtype and device, each closed once it has that many bytes."""
     filling: dict[tuple[torch.dtype, torch.device], tuple[list[torch.Tensor], int]] = {}
     for tensor in filter(is_resident, tensors):

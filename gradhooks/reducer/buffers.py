@@ -12,7 +12,7 @@ import time
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,7 @@ from gradhooks._torch.autograd import flatten, is_shared, unflatten, version
 from gradhooks.comm.broadcast import broadcast, chunks, is_resident, start_broadcast, unpack
 from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.waits import Excuse
+from gradhooks.reducer.steady_buffers import SteadyBuffers, places
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _STORE_VALUE_BYTES = 4 << 20  # the store refuses a value of more than 8 MiB
@@ -47,6 +48,30 @@ class BufferSync:
         self._signature: int | None = None  # of the same
         self._round = -1  # the control round after which they were taken, which is the same on all ranks
         self._is_due = True  # no forward has had rank 0's buffers since the last backward
+        self._places: list[Any] | None = None  # of the buffers that were last announced
+        self._announced = 0  # their signature
+        self._steady: SteadyBuffers | None = None  # once they have been in the same places twice
+
+    def announce(self, buffers: Sequence[torch.Tensor]) -> int:
+        """Their signature, for the control round that comes before a `broadcast` or a `send` of them."""
+        now = places(buffers)
+        if now is None or now != self._places:
+            self._places, self._announced, self._steady = now, signature(buffers), None
+        elif self._steady is None and SteadyBuffers.suit(buffers):
+            self._steady = SteadyBuffers(self._comm, buffers)
+        return self._announced
+
+    def broadcast_at_once(self, buffers: Sequence[torch.Tensor]) -> None:
+        """Like `broadcast`, if nothing has run since these buffers were announced."""
+        if self._steady is None:
+            self.broadcast(buffers)
+        else:
+            self._steady.broadcast()
+            self.forget()
+
+    def release(self) -> None:
+        self.forget()
+        self._places = self._steady = None
 
     def broadcast(self, buffers: Sequence[torch.Tensor], spare_saved: bool = False) -> None:
         """Collective. With `spare_saved`, a buffer that a waiting backward may need keeps its own values."""
@@ -67,8 +92,17 @@ class BufferSync:
         self._copies = [_Copy(numbers, mine, mine) for numbers, mine in self._flattened(buffers)]
 
     def send(self, buffers: Sequence[torch.Tensor], root: int) -> None:
-        """Collective, at the end of backward. The caller waits for the transfers."""
+        """Collective, at the end of backward, just after `announce`. The caller waits for the transfers."""
         self._root, self._copies = root, []
+        if steady := self._steady:
+            self._note_copy(buffers, self._announced)
+            steady.take_values()
+            steady.start_broadcast(root)
+            is_root = self._comm.rank == root
+            self._copies = [
+                _Copy(each.numbers, each.mine, each.mine if is_root else each.roots) for each in steady.chunks
+            ]
+            return
         for numbers, mine in self._flattened(buffers):
             roots = mine if self._comm.rank == root else torch.empty_like(mine)
             self._copies.append(_Copy(numbers, mine, start_broadcast(self._comm, roots, root)))
@@ -96,9 +130,13 @@ class BufferSync:
         else:
             self.take_copy(buffers)
 
+    def _note_copy(self, buffers: Sequence[torch.Tensor], form: int) -> None:
+        self._marks, self._signature, self._is_due = _marks(buffers), form, True
+        self._round = self._comm.traffic.rounds
+
     def _flattened(self, buffers: Sequence[torch.Tensor]) -> list[tuple[list[int], torch.Tensor]]:
-        self._marks, self._signature, self._is_due = _marks(buffers), signature(buffers), True
-        self._round, shards = self._comm.traffic.rounds, list(map(dtensor.local, buffers))
+        self._note_copy(buffers, signature(buffers))
+        shards = list(map(dtensor.local, buffers))
         numbers = {id(shard): number for number, shard in enumerate(shards)}
         return [([numbers[id(b)] for b in chunk], flatten(chunk)) for chunk in chunks(shards, float("inf"))]
 
@@ -156,7 +194,7 @@ class BufferSync:
 
 
 def _marks(buffers: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
-    return [(id(buffer), version(buffer)) for buffer in buffers]
+    return list(zip(map(id, buffers), map(version, buffers), strict=True))
 
 
 def _is_alike(one: torch.Tensor, other: torch.Tensor) -> bool:

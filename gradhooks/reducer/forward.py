@@ -12,7 +12,6 @@ from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks._torch.ddp import map_tensors, plain_torch
 from gradhooks.reducer import loop
 from gradhooks.reducer.backward_end import accumulates_below
-from gradhooks.reducer.buffers import signature
 from gradhooks.reducer.capture import check_capturable
 from gradhooks.reducer.fast_paths import OwnHook
 from gradhooks.reducer.replica import Replica
@@ -92,19 +91,24 @@ def _follow_root(replica: Replica, buffers: list[torch.Tensor]) -> None:
 def _offer(replica: Replica, buffers: list[torch.Tensor], follows_a_forward: bool) -> None:
     """Agree and broadcast, if the peers are at the same point."""
 
+    is_at_once = not replica.stale and not follows_a_forward
+
     def together() -> None:
         if replica.stale:
             replica.agree()
         with plain_torch():
-            # An offer may be taken up after this forward, too.
-            replica.buffer_sync.broadcast(buffers, spare_saved=follows_a_forward or replica.sync_pending)
+            if is_at_once:
+                replica.buffer_sync.broadcast_at_once(buffers)
+            else:
+                replica.buffer_sync.broadcast(buffers, spare_saved=follows_a_forward or replica.sync_pending)
 
-    terms = [replica.number, replica.stale, signature(buffers)]
+    terms = [replica.number, replica.stale, replica.buffer_sync.announce(buffers)]
     if replica.stale:
         replica.comm.control.offer(terms, together)
     else:
         with replica.log.timeline.waiting_in_forward():
             replica.comm.control.offer(terms, together)
+    is_at_once = False  # an offer may be taken up after this forward, too
 
 
 def _watch_weights(replica: Replica, synchronised: bool) -> None:

@@ -107,6 +107,12 @@ class Inventory:
             else buffers
         )
 
+    def unnamed_buffers(self) -> list[torch.Tensor]:
+        """The values of `buffers`. Making their names would take most of the time."""
+        if self._ignored:
+            return list(self.buffers().values())
+        return [value for _, table in self._buffers if table for value in table.values() if value is not None]
+
     def describe(self, earlier: "Inventory | None") -> list[list[str]]:
         """Each parameter's name and form, in words that differ just when ranks could not train together."""
         known = {id(parameter) for parameter in earlier.parameters.values()} if earlier else None

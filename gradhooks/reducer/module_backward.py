@@ -12,7 +12,6 @@ from gradhooks.buckets.packing import Packer
 from gradhooks.buckets.placed import PlacedGradients
 from gradhooks.planning.planner import Stage
 from gradhooks.reducer import weighting
-from gradhooks.reducer.buffers import signature
 from gradhooks.reducer.launch_queue import LaunchQueue
 from gradhooks.reducer.origin import origin_of
 from gradhooks.reducer.precision import scale_all
@@ -91,7 +90,7 @@ class ModuleBackward:
             sparse=sparse,
             rows=reducer.fast_paths.row_counts(),
             missed=reducer.fast_paths.missed(),
-            buffers=[signature(self._buffers)],
+            buffers=[replica.buffer_sync.announce(self._buffers)],
             origins=self.origins,
             weighted=self.weighted,
             **self.review.findings(),

@@ -120,7 +120,7 @@ class Replica:
         if wrapper is None or self.inventory is None or self.comm.world == 1:
             return []
         wanted = wrapper.forward_sync_buffers and not wrapper.has_buffer_hook
-        return list(self.inventory.buffers().values()) if wanted else []
+        return self.inventory.unnamed_buffers() if wanted else []
 
     def checks_weights_every(self) -> int:
         """0 for never. A communication hook such as local SGD lets the weights differ."""
@@ -321,7 +321,7 @@ class Replica:
             del self.log
         self.deleted, self._unplanned, self._released = True, [], {}
         self.inventory = self._agreed = self.last_weighting = None
-        self.buffer_sync.forget()
+        self.buffer_sync.release()
         self._newcomers.clear()
         self.drift.release()
 

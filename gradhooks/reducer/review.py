@@ -49,7 +49,9 @@ class Review:
         self._on_nonfinite = "ignore" if captured or wrapper is None else wrapper.config.watchdog.on_nonfinite
         self._looks = self._on_nonfinite != "ignore"
         self.inspector = Inspector(
-            replica.nonfinite if self._looks else None, self.profiled and planner.wants_values
+            replica.nonfinite if self._looks else None,
+            self.profiled and planner.wants_values,
+            replica.comm.world > 1,
         )
 
     def backward_began(self) -> None:

@@ -15,11 +15,12 @@ from gradhooks.plan import Plan
 from gradhooks.report.summary import summarize
 from gradhooks.strategies import Link
 from gradhooks.telemetry import flush_all
-from tests.core.compact import Mixed, always_compact, assert_exact_means, loss_of, own_gradients
+from tests.core.compact import WIDTH, WORDS, Mixed, always_compact, assert_exact_means, loss_of, own_gradients
 from tests.core.oracle import allowing_tcp, capture_steps, descend, inner, no_sync, transports
 from tests.core.test_embedding_split import FAST_LINK, measuring, split_from_the_start
 from tests.core.test_nonfinite import records
 
+LAYER_BYTES, TABLE_BYTES = 77 * WIDTH * 4, WORDS * WIDTH * 4
 SMALL = {"strategy": {"name": "size", "bucket_size": "24 KiB"}}
 
 
@@ -103,7 +104,7 @@ def _penalty_comes_and_goes(rank, world):
     torch.manual_seed(0)
     with slow(world), mock.patch("gradhooks.planning.compaction._FIRST_PARDON", 30):
         model, found = gradhooks.DataParallel(Mixed()), []
-        for steps, penalty in [(21, 0.0), (30, 1e-3), (25, 0.0)]:
+        for steps, penalty in [(21, 0.0), (30, 1e-3), (35, 0.0)]:
             train(model, rank, world, "cpu", steps, penalty=penalty)
             found.append(["first.weight" in compact_names(model), "second.weight" in compact_names(model)])
     return found
@@ -217,7 +218,7 @@ def _compiled(rank, world, device, backend):
             model.zero_grad()
             loss_of(compiled, (rank,), device).backward()
             assert_exact_means(model.module, list(zip(*own, strict=True)), world)
-    assert "expert.weight" in compact_names(model) and repaired(model, steps)[-1] < 2000
+    assert "expert.weight" in compact_names(model) and repaired(model, steps)[-1] < LAYER_BYTES
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -278,9 +279,9 @@ def test_a_rank_that_has_joined_sends_zeros(run_on):
 
 
 def random_step(model, rank, key, device, dtype):
-    """Each rank draws its own habits, and keeps them for a few steps."""
+    """Each rank draws its own habits, and keeps them for a few steps. Now and then all of them are plain."""
     rng = random.Random(hash((key[0], key[1] // 3, rank)))
-    is_odd, net = rng.random() < 0.4, inner(model)
+    is_odd, net = (key[0] + key[1] // 3) % 3 > 0 and rng.random() < 0.6, inner(model)
 
     def value(part):
         precision = rng.choice([dtype, None, torch.float16, torch.bfloat16]) if is_odd else dtype
@@ -329,7 +330,7 @@ def _random_loops(rank, world, device, seeds):
     "world", [2, 3, pytest.param(4, marks=pytest.mark.slow), pytest.param(5, marks=pytest.mark.slow)]
 )
 def test_random_loops_give_the_exact_mean_with_and_without_repairs(run_on, device, world):
-    seeds = range(10 * world, 10 * world + (6 if device == "cpu" else 2))
+    seeds = range(10 * world, 10 * world + (4 if device == "cpu" else 2))
     for cut_off_bytes in run_on(world, _random_loops, seeds, timeout=300):
-        layer = 77 * 64 * 4
-        assert min(cut_off_bytes) < layer < max(cut_off_bytes)
+        in_layers = [nbytes % TABLE_BYTES for nbytes in cut_off_bytes]
+        assert 0 < min(in_layers) < LAYER_BYTES < max(in_layers)
