@@ -39,7 +39,7 @@ def print_workload(console: Console, entry: dict[str, Any], plans: bool) -> None
     size = f"{entry['parameters']:,} tensors, {entry['bytes'] / 2**20:.3g} MiB, batch {entry['batch']}"
     console.print(f"\n{entry['workload']}: {size}, {len(rows[0]['step_ms'])} steps each", style="bold")
     second = {"reserved": "reserved_bytes"} if rows[0]["reserved_bytes"] else {"steady": "steady_peak_bytes"}
-    memory = {"peak MiB": "peak_bytes", **second}
+    memory = {"peak MiB": "peak_bytes", **second} if rows[0]["peak_bytes"] is not None else {}
     memory |= {"sent MiB": "sent_bytes"} if rows[0]["sent_bytes"] is not None else {}
     table = _table("contender", "median ms", "quartiles", "over floor", "DDP / this", *memory)
     for row in rows:
@@ -122,7 +122,7 @@ def print_hook_costs(console: Console, costs: Sequence[dict[str, Any]]) -> None:
 
 def _table(first: str, *others: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column(first, overflow="fold")
+    table.add_column(first, overflow="fold", min_width=len(first))
     for heading in others:
         table.add_column(heading, justify="right", no_wrap=True)
     return table

@@ -63,8 +63,14 @@ def guess(everyone: Sequence[Mapping[str, str]], sizes: Mapping[str, int]) -> Gu
     def weight(names: Iterable[str]) -> int:
         return sum(map(sizes.__getitem__, names))
 
-    dtype = min(COMPACT_DTYPES, key=lambda dtype: weight(named(dtype)))
-    seen, wide = named("seen"), named(dtype)
+    # A large bfloat16 value is usually a float16 one as well, but its gradient's small values are not.
+    seen, beyond_bfloat16 = named("seen"), named("bfloat16")
+    dtype = (
+        "float16"
+        if weight(beyond_bfloat16 - named("float16")) > weight(seen - beyond_bfloat16)
+        else "bfloat16"
+    )
+    wide = named(dtype)
     return Guess(dtype, frozenset((seen if 2 * weight(wide) > weight(seen) else sizes.keys()) - wide))
 
 

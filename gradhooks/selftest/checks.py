@@ -4,6 +4,7 @@ They judge only after their last collective, so that a wrong result on one rank 
 """
 
 import copy
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,6 +20,8 @@ from gradhooks.codecs.base import Codec, Payload
 from gradhooks.comm.transport import Transport
 from gradhooks.errors import BackwardError
 from gradhooks.hooks.grad_hooks import register_grad_hook
+from gradhooks.parallel import DataParallel
+from gradhooks.plan import BucketPlan, Plan
 from gradhooks.selftest.trial import Gradients, Trial, difference
 
 Check = Callable[[torch.device], str | None]
@@ -67,6 +70,23 @@ def codec(device: torch.device, name: str, tolerance: float, steps: int = 3) -> 
     ours = torch.cat([gradient.flatten() for gradient in found[-1].values() if gradient is not None])
     dist.broadcast(first := ours.clone(), 0)
     return trial.judge(found, tolerance) if torch.equal(ours, first) else "it decoded other bits than rank 0"
+
+
+def compact_hop(device: torch.device, dtype: str) -> str | None:
+    """One gradient fits in 16 bits, and the other needs a repair."""
+
+    def gradients(rank: int) -> list[torch.Tensor]:
+        values = torch.randn(2, 100_003, generator=torch.Generator().manual_seed(rank)).to(device)
+        return [values[0].to(getattr(torch, dtype)).float(), values[1]]
+
+    net = torch.nn.ParameterDict({name: torch.zeros(100_003, device=device) for name in ("narrow", "wide")})
+    with tempfile.TemporaryDirectory() as folder:
+        Plan("auto", (BucketPlan(tuple(net), 0, compact=dtype),)).save(path := f"{folder}/plan.json")
+        model = DataParallel(net, config={"strategy.plan": path, "watchdog.abort_after": "2 min"})
+    torch.autograd.backward(list(model.parameters()), gradients(dist.get_rank()))
+    everyone = zip(*map(gradients, range(dist.get_world_size())), strict=True)
+    expected: Gradients = {name: torch.stack(each).mean(0) for name, each in zip(net, everyone, strict=True)}
+    return difference({name: parameter.grad for name, parameter in net.items()}, expected, 1e-6)
 
 
 class PlantedError(Exception):
@@ -154,6 +174,8 @@ CHECKS: dict[str, Check] = {
     "checkpointing with a shared layer": partial(mean_gradients, config={}, recompute=True),
     "accumulation, with and without no_sync": accumulation,
     "the weights that DDP ends with": weights_of_ddp,
+    "compact hop in bfloat16": partial(compact_hop, dtype="bfloat16"),
+    "compact hop in float16": partial(compact_hop, dtype="float16"),
     "codec bf16": partial(codec, name="bf16", tolerance=0.05),
     "codec fp16": partial(codec, name="fp16", tolerance=0.05),
     "codec int8": partial(codec, name="int8", tolerance=0.1),

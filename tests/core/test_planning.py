@@ -8,8 +8,10 @@ import torch
 from gradhooks.bench.workloads import Gpt2
 from gradhooks.config import StrategyConfig, load
 from gradhooks.planning.choices import TableUse, choose_splits
+from gradhooks.planning.compaction import Repairs, evidence, guess
 from gradhooks.planning.planner import Load, Planner, Stage
 from gradhooks.planning.samples import Sample
+from gradhooks.planning.trial import winner
 from gradhooks.strategies import Link, ParameterInfo, make_plan
 
 MIB = 1 << 20
@@ -128,3 +130,61 @@ def test_gpt2_small_starts_with_as_few_buckets_as_ddp():
     with torch.device("meta"):
         parameters = [ParameterInfo(name, p.nbytes) for name, p in Gpt2().named_parameters()]
     assert len(parameters) == 148 and len(make_plan(StrategyConfig(), parameters[::-1]).buckets) == 14
+
+
+def test_a_tied_table_is_split_for_its_dense_part_even_if_its_rows_are_many():
+    parameters = [*timed(48, 1 * MIB, 400.0), ParameterInfo("table", 147 * MIB, ready_ms=401.0)]
+    chosen = choose_splits(parameters, {"table": TableUse(26 * MIB, 20.0)}, Link(0.03, 1e-6, 0.1, 8))
+    assert {p.name: p.split for p in chosen.parameters}["table"] == "tied"
+
+
+BOTH, FLOAT16, FLOAT32 = 0.375, 1 + 2.0**-10, 1 / 3
+
+
+@pytest.mark.parametrize(
+    ("largest", "dtype", "names"),
+    [
+        ({"weight": BOTH, "bias": FLOAT16, "norm": FLOAT32}, "bfloat16", {"weight", "idle"}),
+        ({"weight": FLOAT16, "bias": BOTH, "norm": FLOAT32}, "float16", {"weight", "bias", "idle"}),
+        ({"weight": FLOAT32, "bias": BOTH, "norm": float("nan")}, "bfloat16", {"bias"}),
+    ],
+)
+def test_the_guess_goes_by_most_of_the_bytes_on_all_ranks(largest, dtype, names):
+    sizes = {"weight": 1000, "bias": 10, "norm": 10, "idle": 1000}
+    ranks = [evidence([{"weight": 0.0, "bias": BOTH}], list(sizes)), evidence([largest], list(sizes))]
+    assert guess(ranks, sizes) == (dtype, names)
+
+
+@pytest.mark.parametrize(("every", "is_refuted"), [(2, True), (3, True), (5, False), (16, False)])
+def test_a_gradient_is_refuted_once_its_repairs_cost_more_than_its_hops_save(every, is_refuted):
+    repairs = Repairs(ranks=8)
+    for step in range(300):
+        repairs.add_step(["weight"] if step % every == 0 else [])
+    assert repairs.refuted == ({"weight"} if is_refuted else set())
+
+
+@pytest.mark.parametrize(
+    ("times", "best"),
+    [
+        ([[500, 90, 90], [95, 95, 95], [100, 100, 100]], 0),  # a first step that allocates memory
+        ([[97, 97, 97], [95, 95, 95], [100, 100, 100]], 1),
+        ([[101, 101, 101], [103, 103, 103], [100, 100, 100]], 2),
+        ([[100.5, 100.6, 100.4, 100.5, 160], [100] * 5], 1),
+    ],
+)
+def test_a_plan_is_kept_only_if_it_is_no_slower_than_each_simpler_one(times, best):
+    assert winner([times, times]) == best
+
+
+def test_a_plan_is_charged_for_the_forward_that_follows_it():
+    planner, was_first_plan = planner_for(), True
+
+    def step(number, is_first_plan):
+        nonlocal was_first_plan
+        forward_ms, was_first_plan = 20.0 if was_first_plan else 35.0, is_first_plan
+        made = sample(planner, forward_ms + (80.0 if is_first_plan else 70.0))
+        made.record.update(backward_start=forward_ms, backward_end=forward_ms + 40)
+        return made
+
+    plans = drive(planner, 25, step)
+    assert len(set(plans)) == 2 and plans[-1] == plans[1]
