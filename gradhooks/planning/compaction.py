@@ -18,6 +18,7 @@ from gradhooks.strategies.cost import compact_share
 
 _LARGEST_FLOAT16 = 65504
 _CREDIT = 4.0  # the repairs that a gradient may need beyond those that its savings have paid for
+_NOTABLE = 0.01  # of the 16-bit bytes. Repairing less is not worth a new plan
 _FIRST_PARDON = 200  # steps
 
 
@@ -101,16 +102,27 @@ class Repairs:
         self.refuted: set[str] = set()  # their repairs have cost more than the hop has saved
         self.pardon_after = _FIRST_PARDON // 2
         self._saving = 1 - compact_share(ranks)
+        self.expect({})
+
+    def expect(self, sizes: Mapping[str, int]) -> None:
+        """These gradients are now guessed to fit."""
+        self._sizes, self._notable_bytes = sizes, _NOTABLE * sum(sizes.values())
         self._debts: dict[str, float] = {}
 
-    def add_step(self, repaired: Collection[str]) -> list[str]:
-        """Returns the gradients that this step has refuted."""
+    def add_step(self, cut_off: Collection[str]) -> list[str]:
+        """Returns the gradients that this step has refuted, the largest first."""
+        repaired = self._sizes.keys() & cut_off
         debts = {n: self._debts.get(n, 0) + (n in repaired) - self._saving for n in {*self._debts, *repaired}}
-        self._debts = {name: debt for name, debt in debts.items() if debt > 0}
-        if not any(debt > _CREDIT for debt in self._debts.values()):
+        self._debts = {name: min(debt, 2 * _CREDIT) for name, debt in debts.items() if debt > 0}
+        if (
+            sum(self._sizes[name] for name, debt in self._debts.items() if debt > _CREDIT)
+            <= self._notable_bytes
+        ):
             return []
         # Those that are nearly as deep in debt would only start the planning again a few steps later.
-        refuted = sorted(name for name, debt in self._debts.items() if debt > _CREDIT / 2)
+        refuted = [name for name, debt in self._debts.items() if debt > _CREDIT / 2]
+        refuted.sort(key=lambda name: (-self._sizes[name], name))
         self.pardon_after *= 1 if self.refuted else 2
-        self.refuted, self._debts = self.refuted.union(refuted), {}
+        self.refuted.update(refuted)
+        self.expect({})
         return refuted

@@ -91,7 +91,6 @@ class Planner:
         self._recent: deque[Sample] = deque(maxlen=5)
         self._load: Load | None = None  # when the plan was chosen
         self._misses: dict[str, int] = {}
-        self._narrow: frozenset[str] = frozenset()  # the gradients that were last guessed to be 16-bit
         self._repairs = Repairs(ranks)
         self.plan = self._from_rank_0(lambda: make_plan(self._config, self.parameters))
 
@@ -149,7 +148,7 @@ class Planner:
             if given_up:
                 self._tables, self._misses = [name for name in self._tables if name not in given_up], {}
                 return self._start_again(f"splitting {given_up[0]} did not pay")
-            if refuted := self._repairs.add_step(self._narrow.intersection(cut_off)):
+            if refuted := self._repairs.add_step(cut_off):
                 return self._start_again(f"the gradient of {refuted[0]} no longer fits in 16 bits")
         if self.stage is Stage.LEARNING_ORDER:
             return self._learn_order(arrivals)
@@ -195,8 +194,10 @@ class Planner:
             return None
         self.stage = Stage.SETTLED
         guessed = guess([each["values"] for each in everyone], sizes)
-        self._narrow = guessed.names - self._repairs.refuted if self._ranks > 1 else frozenset()
-        guessed = guessed._replace(names=self._narrow)
+        guessed = guessed._replace(
+            names=guessed.names - self._repairs.refuted if self._ranks > 1 else frozenset()
+        )
+        self._repairs.expect({name: sizes[name] for name in guessed.names})
         self._profile = (
             typical(samples, lambda s: s.compute_ms),
             profile(samples, self.parameters, self._tables, guessed),

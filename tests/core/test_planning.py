@@ -158,9 +158,10 @@ def test_the_guess_goes_by_most_of_the_bytes_on_all_ranks(largest, dtype, names)
 @pytest.mark.parametrize(("every", "is_refuted"), [(2, True), (3, True), (5, False), (16, False)])
 def test_a_gradient_is_refuted_once_its_repairs_cost_more_than_its_hops_save(every, is_refuted):
     repairs = Repairs(ranks=8)
-    for step in range(300):
-        repairs.add_step(["weight"] if step % every == 0 else [])
-    assert repairs.refuted == ({"weight"} if is_refuted else set())
+    repairs.expect({"weight": 1000, "other": 1000, "bias": 10})
+    for step in range(300):  # the bias is always repaired, and too small to matter
+        repairs.add_step(["bias", "weight"] if step % every == 0 else ["bias"])
+    assert repairs.refuted == ({"weight", "bias"} if is_refuted else set())
 
 
 @pytest.mark.parametrize(
