@@ -33,13 +33,17 @@ def holds(dtype: str, value: float) -> bool:
     return abs(value) <= _LARGEST_FLOAT16 and struct.unpack("e", struct.pack("e", value))[0] == value
 
 
-def evidence(largest: Iterable[Mapping[str, float]], names: Sequence[str]) -> dict[str, str]:
-    """One rank's, as bitmaps over `names`: those that were "seen", and those that each dtype cannot hold."""
+def evidence(steps: Iterable[tuple[Mapping[str, float], bool]], names: Sequence[str]) -> dict[str, str]:
+    """One rank's, as bitmaps over `names`: those that were "seen", and those that each dtype cannot hold.
+
+    Each step gives its gradients' largest magnitudes, and says whether they are sums over several backwards.
+    """
     bitmaps, places = dict.fromkeys(("seen", *COMPACT_DTYPES), 0), {n: i for i, n in enumerate(names)}
-    for step in largest:
-        for name, value in step.items():
+    for largest, is_accumulated in steps:
+        for name, value in largest.items():
             if value and math.isfinite(value) and name in places:
-                for key in ("seen", *(dtype for dtype in COMPACT_DTYPES if not holds(dtype, value))):
+                misfits = (dtype for dtype in COMPACT_DTYPES if is_accumulated or not holds(dtype, value))
+                for key in ("seen", *misfits):
                     bitmaps[key] |= 1 << places[name]
     return {key: f"{bitmap:x}" for key, bitmap in bitmaps.items()}
 
@@ -64,13 +68,11 @@ def guess(everyone: Sequence[Mapping[str, str]], sizes: Mapping[str, int]) -> Gu
     def weight(names: Iterable[str]) -> int:
         return sum(map(sizes.__getitem__, names))
 
-    # A large bfloat16 value is usually a float16 one as well, but its gradient's small values are not.
+    # A large bfloat16 value is usually a float16 one as well, and so is the sum of a few. But a gradient in
+    # float16 seldom passes for bfloat16, so a fifth of the gradients is enough to settle on that.
     seen, beyond_bfloat16 = named("seen"), named("bfloat16")
-    dtype = (
-        "float16"
-        if weight(beyond_bfloat16 - named("float16")) > weight(seen - beyond_bfloat16)
-        else "bfloat16"
-    )
+    only_float16 = beyond_bfloat16 - named("float16")
+    dtype = "float16" if len(only_float16) > 4 * len(seen - beyond_bfloat16) else "bfloat16"
     wide = named(dtype)
     return Guess(dtype, frozenset((seen if 2 * weight(wide) > weight(seen) else sizes.keys()) - wide))
 

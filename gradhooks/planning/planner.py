@@ -293,7 +293,7 @@ def _summary(samples: Sequence[Sample], float32: Sequence[str]) -> dict[str, Any
         "walk": typical(samples, lambda sample: sample.walk_ms),
         "rows": {name: rows[name] for name in usual},
         "dense": medians(sample.dense_ready for sample in samples),
-        "values": evidence((sample.largest for sample in samples), float32),
+        "values": evidence(((sample.largest, sample.is_accumulated) for sample in samples), float32),
     }
 
 

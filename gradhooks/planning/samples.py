@@ -21,6 +21,7 @@ class Sample:
     latency_ms: float = 0.0  # of an all-reduce of next to nothing
     host_ms: float = 0.0  # the CPU time of that
     largest: Mapping[str, float] = field(default_factory=dict)  # in some steps, each gradient's magnitude
+    is_accumulated: bool = False  # a backward under no_sync has added to its gradients
 
     @property
     def step_ms(self) -> float:

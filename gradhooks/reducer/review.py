@@ -178,6 +178,7 @@ class Review:
             reducer.names[n]: at for n, at in arrivals if reducer.parameters[n].device == device
         }
         details.dense_arrivals, details.row_bytes, details.walk_ms = reducer.fast_paths.observations(device)
+        details.is_accumulated = self._replica.has_local_gradients
         if samples := self.inspector.samples:
             with plain_torch():
                 largest = Readback(

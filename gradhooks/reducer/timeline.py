@@ -37,6 +37,7 @@ class Details:
     probe: Work | None = None
     host_ms: float = 0.0
     largest: tuple[Sequence[str], Readback] | None = None  # gradients, and the magnitude of each
+    is_accumulated: bool = False
 
 
 @dataclass
@@ -216,7 +217,15 @@ class Timeline:
             else {}
         )
         return Sample(
-            record, ready, dense_ready, details.row_bytes, details.walk_ms, latency, details.host_ms, largest
+            record,
+            ready,
+            dense_ready,
+            details.row_bytes,
+            details.walk_ms,
+            latency,
+            details.host_ms,
+            largest,
+            details.is_accumulated,
         )
 
     def _after(self, origin: Stamp, stamps: list[Stamp]) -> list[float]:

@@ -91,11 +91,14 @@ def _stays_plain(rank, world, why):
         model = gradhooks.DataParallel(Mixed(), config=config)
         for step in range(12):
             model.zero_grad()
+            if why == "accumulation":
+                with model.no_sync():
+                    loss_of(model, (rank, step, 1), "cpu").backward()
             loss_of(model, (rank, step), "cpu", None if why == "float32" else torch.bfloat16).backward()
             assert not compact_names(model)
 
 
-@pytest.mark.parametrize("why", ["float32", "off", "codec", "size", "fast link"])
+@pytest.mark.parametrize("why", ["float32", "accumulation", "off", "codec", "size", "fast link"])
 def test_the_hop_is_not_even_tried_where_it_cannot_pay(run, why):
     run(2, _stays_plain, why)
 

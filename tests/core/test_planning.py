@@ -144,14 +144,14 @@ BOTH, FLOAT16, FLOAT32 = 0.375, 1 + 2.0**-10, 1 / 3
 @pytest.mark.parametrize(
     ("largest", "dtype", "names"),
     [
-        ({"weight": BOTH, "bias": FLOAT16, "norm": FLOAT32}, "bfloat16", {"weight", "idle"}),
-        ({"weight": FLOAT16, "bias": BOTH, "norm": FLOAT32}, "float16", {"weight", "bias", "idle"}),
+        ({"weight": BOTH, "bias": FLOAT16, "norm": FLOAT16}, "bfloat16", {"weight", "idle"}),
+        ({"weight": FLOAT16, "bias": FLOAT16, "norm": FLOAT32}, "float16", {"weight", "bias", "idle"}),
         ({"weight": FLOAT32, "bias": BOTH, "norm": float("nan")}, "bfloat16", {"bias"}),
     ],
 )
-def test_the_guess_goes_by_most_of_the_bytes_on_all_ranks(largest, dtype, names):
+def test_the_guess_goes_by_the_values_of_all_ranks(largest, dtype, names):
     sizes = {"weight": 1000, "bias": 10, "norm": 10, "idle": 1000}
-    ranks = [evidence([{"weight": 0.0, "bias": BOTH}], list(sizes)), evidence([largest], list(sizes))]
+    ranks = [evidence([(each, False)], list(sizes)) for each in ({"weight": 0.0, "bias": BOTH}, largest)]
     assert guess(ranks, sizes) == (dtype, names)
 
 

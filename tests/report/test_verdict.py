@@ -153,3 +153,25 @@ def test_the_fit_recovers_latency_and_rate():
     sizes = [1024, 4096, 4 * MIB, 20 * MIB]
     link = fit_link(sizes, [0.7 + size * 4e-6 for size in sizes], usual_latency_ms=0.1)
     assert (link.latency_ms, link.ms_per_byte) == pytest.approx((0.7, 4e-6))
+
+
+@pytest.mark.parametrize(
+    ("config", "fits", "obstacle"),
+    [
+        ({}, False, "The gradients are true float32. Under autocast"),
+        ({"strategy": {"compact": False}}, True, "since strategy.compact is false"),
+        ({"strategy": {"name": "per_parameter"}}, True, "since only the strategy auto uses the compact hop"),
+    ],
+)
+def test_the_report_says_what_keeps_a_slow_link_from_sending_less(tmp_path, config, fits, obstacle):
+    job = Job(gbit=0.5, config=config)
+    job.write(tmp_path)
+    for rank in range(job.ranks) if fits else ():
+        *_, profile = job._preamble(rank)
+        for parameter in profile["parameters"][1:-1]:
+            parameter["fits"] = "bfloat16"
+        append(tmp_path, rank, profile | {"step": 30})
+    data = summarize(tmp_path).to_json()
+    [line] = [line for line in data["verdict"] if line.startswith("Bytes: ")]
+    assert data["savings"]["saved_bytes"] == 0 and obstacle in line
+    assert ("The largest is embed.weight." in line) == fits
