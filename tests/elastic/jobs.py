@@ -106,8 +106,11 @@ class ForkedJob:
         self._gpu = gpu_env(4) if device == "cuda" else None
         timing = f"[watchdog]\nwarn_after = {abort_after / 2}\nabort_after = {abort_after}\n"
         (folder / "config.toml").write_text(f"{config}\n{timing}")
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        # While this is bound, no other test is given the port. It does not listen, so rank 0 can.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        port = self._reservation.getsockname()[1]
         self._variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": ranks}
         self._variables |= {"GRADHOOKS_CONFIG": folder / "config.toml", "RES_OPTIONS": "attempts:0"}
         self._variables |= env or {}
@@ -158,6 +161,7 @@ class ForkedJob:
             process.kill()
             process.join()
         self._coordinator.close()
+        self._reservation.close()
 
     def _drive(self):
         roster = self.roster

@@ -6,7 +6,7 @@ import pytest
 
 from gradhooks.report.buckets import fit_link, shared_time
 from gradhooks.report.summary import summarize
-from tests.report.generated import MIB, SMALL, Job, late, transformer
+from tests.report.generated import MIB, SMALL, Job, append, late, transformer
 
 
 def report(job, path):
