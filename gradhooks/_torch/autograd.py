@@ -29,13 +29,13 @@ def _multiply_each(tensors: Tensors, factor: torch.Tensor) -> None:
         tensor.mul_(factor)
 
 
-def _add_each(targets: Tensors, sources: Tensors, alpha: float = 1) -> None:
+def _add_each(targets: Tensors, sources: Tensors) -> None:
     for target, source in zip(targets, sources, strict=True):
-        target.add_(source, alpha=alpha)
+        target.add_(source)
 
 
-def _norm_each(tensors: Tensors, order: float) -> Tensors:
-    return [torch.linalg.vector_norm(tensor, order) for tensor in tensors]
+def _norm_each(tensors: Tensors, *, ord: float) -> Tensors:
+    return [torch.linalg.vector_norm(tensor, ord) for tensor in tensors]
 
 
 def _max_each(tensors: Tensors) -> Tensors:
@@ -61,11 +61,13 @@ foreach_zero: Callable[[Tensors], object] = find("torch:foreach.zero_") or priva
 foreach_mul: Callable[[Tensors, torch.Tensor | float], object] = find("torch:foreach.mul_") or private(
     "torch:_foreach_mul_", _multiply_each
 )
-foreach_add: Callable[..., object] = find("torch:foreach.add_") or private("torch:_foreach_add_", _add_each)
+foreach_add: Callable[[Tensors, Tensors], object] = find("torch:foreach.add_") or private(
+    "torch:_foreach_add_", _add_each
+)
 foreach_max: Callable[[Tensors], Tensors] = find("torch:foreach.max") or private(
     "torch:_foreach_max", _max_each
 )
-foreach_norm: Callable[[Tensors, float], Tensors] = find("torch:foreach.norm") or private(
+foreach_norm: Callable[..., Tensors] = find("torch:foreach.norm") or private(
     "torch:_foreach_norm", _norm_each
 )
 unflatten: Callable[[torch.Tensor, list[torch.Tensor]], list[torch.Tensor]] = private(

@@ -44,9 +44,7 @@ def print_workload(console: Console, entry: dict[str, Any], plans: bool) -> None
     table = _table("contender", "median ms", "quartiles", "over floor", "DDP / this", *memory)
     for row in rows:
         table.add_row(
-            row["name"],
-            f"{row['median_ms']:.1f}",
-            "{:.1f}-{:.1f}".format(*row["quartiles_ms"]),
+            *_times(row),
             _number(row["over_floor_ms"], "+.1f"),
             _number(row["speedup"].get("ddp", row["speedup"].get("best_ddp")), ".3f"),
             *(_number(row[key], ".1f", 2**20) for key in memory.values()),
@@ -81,9 +79,7 @@ def print_host_time(console: Console, entry: dict[str, Any]) -> None:
     table = _table("contender", "median ms", "quartiles", "this / DDP", "launches", "host syncs")
     for row in rows:
         table.add_row(
-            row["name"],
-            f"{row['median_ms']:.1f}",
-            "{:.1f}-{:.1f}".format(*row["quartiles_ms"]),
+            *_times(row),
             _number(row["over_ddp"], ".3f"),
             f"{row['launches']:.1f}",
             f"{row['host_syncs']:g}",
@@ -97,9 +93,7 @@ def print_cluster(console: Console, entry: dict[str, Any], plans: bool) -> None:
     table = _table("contender", "median ms", "quartiles", "best DDP / this", "peak GiB", "sent MiB")
     for row in rows:
         table.add_row(
-            row["name"],
-            f"{row['median_ms']:.1f}",
-            "{:.1f}-{:.1f}".format(*row["quartiles_ms"]),
+            *_times(row),
             _number(row["speedup"].get("best_ddp"), ".3f"),
             _number(row["peak_bytes"], ".3f", 2**30),
             _number(row["sent_bytes"], ".0f", 2**20),
@@ -118,6 +112,11 @@ def print_hook_costs(console: Console, costs: Sequence[dict[str, Any]]) -> None:
             cost["name"], *(_number(cost[key], ".1f") for key in ("ms_at_1k", "ms_at_10k", "growth"))
         )
     console.print(table)
+
+
+def _times(row: dict[str, Any]) -> tuple[str, str, str]:
+    """The first cells of a contender's row."""
+    return row["name"], f"{row['median_ms']:.1f}", "{:.1f}-{:.1f}".format(*row["quartiles_ms"])
 
 
 def _table(first: str, *others: str) -> Table:

@@ -28,7 +28,7 @@ class Check(Protocol):
 def largest_magnitudes(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """One for each, which is NaN if it holds a NaN. None of them may be empty."""
     if not tensors[0].is_cpu or tensors[0].is_complex():
-        return torch.stack(list(foreach_norm(tensors, math.inf)))
+        return torch.stack(list(foreach_norm(tensors, ord=math.inf)))
     lows, highs = zip(*map(torch.aminmax, tensors), strict=True)  # a norm is not vectorised on CPU
     return torch.maximum(torch.stack(highs), -torch.stack(lows))
 

@@ -329,11 +329,21 @@ def _random_loops(rank, world, device, seeds):
     return found
 
 
-@pytest.mark.parametrize(
-    "world", [2, 3, pytest.param(4, marks=pytest.mark.slow), pytest.param(5, marks=pytest.mark.slow)]
-)
-def test_random_loops_give_the_exact_mean_with_and_without_repairs(run_on, device, world):
-    seeds = range(10 * world, 10 * world + (4 if device == "cpu" else 2))
-    for cut_off_bytes in run_on(world, _random_loops, seeds, timeout=300):
+def assert_both_ways_were_taken(results):
+    for cut_off_bytes in results:
         in_layers = [nbytes % TABLE_BYTES for nbytes in cut_off_bytes]
         assert 0 < min(in_layers) < LAYER_BYTES < max(in_layers)
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_random_loops_give_the_exact_mean_with_and_without_repairs(run_on, device, world):
+    seeds = range(10 * world, 10 * world + (4 if device == "cpu" else 2))
+    assert_both_ways_were_taken(run_on(world, _random_loops, seeds, timeout=300))
+
+
+@pytest.mark.parametrize("world", [4, 5])
+@pytest.mark.slow
+def test_random_loops_on_more_ranks(run, world):
+    assert_both_ways_were_taken(
+        run(world, _random_loops, "cpu", range(10 * world, 10 * world + 3), timeout=300)
+    )

@@ -77,9 +77,9 @@ def _order(rank, world, is_compact):
     module, name = (narrowing, "foreach_max") if is_compact else (inspection, "foreach_norm")
     check, launched = getattr(module, name), []
 
-    def noting(*arguments):
+    def noting(*arguments, **options):
         launched.append(len(simulator().collectives()))
-        return check(*arguments)
+        return check(*arguments, **options)
 
     with always_compact() if is_compact else nullcontext():
         model = gradhooks.DataParallel(stack(256, 3), config=LAYERS)
