@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol
@@ -102,6 +102,7 @@ class Replica:
         self._codec: codecs.Codec | None = None
         self._released: dict[int, torch.Tensor] = {}  # parameters that another wrapper has taken over, by id
         self._unplanned: list[torch.Tensor] = []  # frozen, with no hook
+        self._loops_streams: list[AbstractContextManager[object]] = []  # as of the last step
         self._newcomers = Newcomers(self)
         self._at_wrappers_end = weakref.finalize(wrapper, self.detach)
 
@@ -231,6 +232,8 @@ class Replica:
 
     def end_pass(self, counts: bool) -> None:
         self.steps += counts
+        if counts:
+            self._loops_streams = [stream.callers_stream() for stream in self.comm.streams]
         self.sync_pending = self.has_local_gradients = self.in_pass = self._fresh = False
 
     def refresh(self) -> None:
@@ -312,8 +315,12 @@ class Replica:
         if self.number is not None and not self.deleted:
             with suppress(GradhooksError):
                 self.await_weights()
-            self.flush_log()
-            self.summarize_weights()
+            with suppress(RuntimeError), ExitStack() as stack:  # the device has failed
+                # Python's collector may call this on any thread, and while a side stream is current.
+                for stream in self._loops_streams:
+                    stack.enter_context(stream)
+                self.flush_log()
+                self.summarize_weights()
             self.reducer.release()
             assert self._agreed is not None
             unwrapped = (p for p in self._agreed.parameters.values() if not find_wrapper_hook(p))

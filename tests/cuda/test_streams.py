@@ -1,5 +1,7 @@
 """Streams that run late, and a step that never waits for the device."""
 
+import gc
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -122,3 +124,20 @@ def test_a_stuck_device_is_named_while_the_host_runs_ahead():
     with Ranks(2, gpu_env(2), once=True) as ranks:
         outcome = ranks.outcomes(_stuck_device, ignore=[1])[0]
     assert outcome.exit_code == 1 and "Missing: rank 1" in outcome.output
+
+
+def _deleted_on_another_stream(rank, world):
+    model = gradhooks.DataParallel(mlp().cuda())
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(3):
+        model(batch(rank, step, device="cuda")).sum().backward()
+        optimizer.step()
+    wrapper = weakref.ref(model)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        del model, optimizer
+        gc.collect()
+    return wrapper() is None and torch.ones(8, device="cuda").sum().item()
+
+
+def test_a_wrapper_that_is_collected_on_another_stream_reads_its_weights_with_no_race(run_nccl):
+    assert run_nccl(2, _deleted_on_another_stream) == [8, 8]
