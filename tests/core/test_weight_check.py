@@ -202,13 +202,11 @@ def _end_a_job(rank, world, device, what):
     ],
 )
 def test_the_weights_are_compared_when_the_job_ends(device, what, differs):
-    with Ranks(2, gpu_env(2) if device == "cuda" else {}, once=True) as ranks:
+    # The ranks stay after the call, since rank 0 holds the store from which its peer reads the verdict.
+    with Ranks(2, gpu_env(2) if device == "cuda" else {}) as ranks:
         errors = [outcome.error for outcome in ranks.outcomes(_end_a_job, device, what)]
     if differs:
-        # Rank 0 holds the store, and may be gone with it before its peer has read the verdict.
-        assert errors[0] and all(
-            "DriftError: the replicas' weights differ at the end" in e for e in errors if e
-        )
+        assert all("DriftError: the replicas' weights differ at the end" in error for error in errors)
     else:
         assert errors == [None, None]
 
