@@ -2,9 +2,6 @@
 
 from dataclasses import asdict, dataclass
 
-from gradhooks.config import values
-from gradhooks.errors import ConfigError
-
 HERE = "here"
 """In place of a cluster's name: this machine's real GPUs."""
 
@@ -36,9 +33,3 @@ CLUSTERS = {
     "two-cards": Cluster("RTX 4090s in a desktop", 2, 150, 850, 6, 6, 30, 4),
     "ethernet": Cluster("A100s on 25 Gbit/s", 4, 230, 1700, 2.8, 2.8, 300, 3),
 }
-
-
-def choose_cluster(name: str) -> str:
-    if name.lower() not in (names := [*CLUSTERS, HERE]):
-        raise ConfigError(f'--cluster: there is no "{name}". {values.suggest(name, names)}')
-    return name.lower()

@@ -1,5 +1,6 @@
 """What to measure, as plain data that the command hands to its ranks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -109,9 +110,13 @@ def _contender(name: str, config: dict[str, Any]) -> Contender:
     raise ConfigError(f'--contenders: there is no "{name}". {advice} The number is any bucket size in MiB.')
 
 
+def one_of(option: str, name: str, known: Sequence[str]) -> str:
+    """The name in lower case, if it is a known one."""
+    if name.lower() not in known:
+        raise ConfigError(f'{option}: there is no "{name}". {values.suggest(name, known)}')
+    return name.lower()
+
+
 def choose_workloads(names: list[str], on_cluster: bool = False) -> list[str]:
     known, default = (CLUSTER_MODELS,) * 2 if on_cluster else (tuple(DEFAULT_STEPS), DEFAULT_WORKLOADS)
-    for name in names:
-        if name not in known:
-            raise ConfigError(f'--workloads: there is no "{name}". {values.suggest(name, known)}')
-    return list(dict.fromkeys(names or default))
+    return list(dict.fromkeys(one_of("--workloads", name, known) for name in names or default))

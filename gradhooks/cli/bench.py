@@ -57,21 +57,16 @@ def bench(
 ) -> None:
     """Time gradhooks beside DDP and a floor that reduces nothing, interleaved in one run."""
     from gradhooks.bench import spec
-    from gradhooks.bench.clusters import CLUSTERS, choose_cluster
+    from gradhooks.bench.clusters import CLUSTERS, HERE
     from gradhooks.bench.driver import Benchmark
     from gradhooks.bench.link import parse_rate
-    from gradhooks.config import combine, values
+    from gradhooks.config import combine
     from gradhooks.plan import COMPACT_DTYPES
 
-    if device.lower() not in (devices := ("auto", "cpu", "cuda")):
-        raise ConfigError(f'--device: there is no "{device}". {values.suggest(device, devices)}')
-    if (optimizer := optimizer.lower()) not in spec.OPTIMIZERS:
-        raise ConfigError(
-            f'--optimizer: there is no "{optimizer}". {values.suggest(optimizer, spec.OPTIMIZERS)}'
-        )
+    device = spec.one_of("--device", device, ("auto", "cpu", "cuda"))
+    optimizer = spec.one_of("--optimizer", optimizer.lower(), spec.OPTIMIZERS)
+    autocast = spec.one_of("--autocast", autocast.lower(), COMPACT_DTYPES) if autocast else None
     names = _names(contenders) or (["floor", "ddp", "gradhooks"] if hooks else [])
-    if autocast and (autocast := autocast.lower()) not in COMPACT_DTYPES:
-        raise ConfigError(f'--autocast: there is no "{autocast}". {values.suggest(autocast, COMPACT_DTYPES)}')
     if cluster is not None:
         given = {
             "--link": link,
@@ -84,7 +79,11 @@ def bench(
             raise ConfigError(
                 f"--cluster has a training step of its own, and cannot be used with {others[0]}."
             )
-        cluster, optimizer, autocast = choose_cluster(cluster), "adamw", "bfloat16"
+        cluster, optimizer, autocast = (
+            spec.one_of("--cluster", cluster, [*CLUSTERS, HERE]),
+            "adamw",
+            "bfloat16",
+        )
         names, ranks = (
             names or list(spec.CLUSTER_CONTENDERS),
             ranks or (CLUSTERS[cluster].ranks if cluster in CLUSTERS else None),
@@ -104,13 +103,13 @@ def bench(
         ranks=ranks or 2,
         steps=steps,
         rate=None if link is None else parse_rate(link),
-        device=device.lower(),
+        device=device,
         compile=compiled,
         memory=memory and not hooks,
         out=out,
         batch=batch,
         optimizer=optimizer,
-        autocast=autocast or None,
+        autocast=autocast,
         cluster=cluster,
     )
     _run_and_print(benchmark, host_time, plans, as_json)

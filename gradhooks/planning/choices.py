@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gradhooks.config.schema import Config, StrategyConfig
 from gradhooks.planning.compaction import Guess, mark_compact
 from gradhooks.strategies import Link, ParameterInfo, make_plan
-from gradhooks.strategies.cost import step_cost, wire_bytes
+from gradhooks.strategies.cost import gather_bytes, step_cost, wire_bytes
 
 _CALLS_PER_TABLE = 4  # two gathers, and about as much host time again to take the rows and to add them up
 _COMPACT_CALLS = 3  # a compact bucket costs the host about as much as this many plain ones
@@ -31,7 +31,7 @@ class Choice(NamedTuple):
 
     parameters: list[ParameterInfo]
     link: Link
-    cost_ms: float
+    cost_ms: float = 0.0  # it is worked out only where there is a rival
 
 
 def may_split(config: Config) -> bool:
@@ -54,9 +54,11 @@ def choose(
 
     Of a tied table, `guessed` describes only the dense part.
     """
-    plain = choose_splits(parameters, tables, link, walk_ms)
     if guessed is None or not guessed.names:
-        return [plain]
+        return [
+            choose_splits(parameters, tables, link, walk_ms) if tables else Choice(list(parameters), link)
+        ]
+    plain = choose_splits(parameters, tables, link, walk_ms)
     tied = {name for name, use in tables.items() if use.dense_ready_ms is not None} & guessed.names
     whole = guessed._replace(names=guessed.names - tied)
     marked = mark_compact(parameters, whole, link)
@@ -65,7 +67,7 @@ def choose(
         for name, use in tables.items()
     }
     compact = choose_splits(marked, uses, replace(link, host_ms=link.host_ms * _COMPACT_CALLS), walk_ms)
-    repaired = sum(p.nbytes for p in compact.parameters if p.compact and p.name not in guessed.names)
+    repaired = guessed.repaired_bytes(compact.parameters)
     cost_ms = compact.cost_ms + (link.time(repaired) if repaired else 0.0)
     pays = any(p.compact for p in compact.parameters) and cost_ms < (1 - _WORTH_A_WAIT) * plain.cost_ms
     return [compact, plain] if pays else [plain]
@@ -80,8 +82,7 @@ def choose_splits(
     sizes, rows_ms = {parameter.name: parameter.nbytes for parameter in parameters}, 0.0
     for name in sorted(tables, key=sizes.__getitem__, reverse=True):
         candidate = _with_split(best.parameters, name, tables[name])
-        # A gather sends each byte to ranks - 1 peers, which is ranks / 2 times what an all-reduce does.
-        own_ms = link.latency_ms + link.time(round(tables[name].row_bytes * link.ranks / 2))
+        own_ms = link.latency_ms + link.time(round(gather_bytes(tables[name].row_bytes, link.ranks)))
         own_ms += _CALLS_PER_TABLE * link.host_ms
         if (cost := _cost(candidate, link, end_ms) + rows_ms + own_ms) < best.cost_ms:
             best, rows_ms = Choice(candidate, link, cost), rows_ms + own_ms

@@ -52,6 +52,10 @@ class Guess(NamedTuple):
     dtype: str
     names: frozenset[str]  # the gradients that it holds. Of a tied embedding, this means the dense part
 
+    def repaired_bytes(self, parameters: Iterable[ParameterInfo]) -> int:
+        """Of those that are marked compact and do not fit, and so need a repair in every step."""
+        return sum(p.nbytes for p in parameters if p.compact and p.name not in self.names)
+
 
 def guess(everyone: Sequence[Mapping[str, str]], sizes: Mapping[str, int]) -> Guess:
     """From all ranks' evidence about `sizes`, which has the float32 gradients in the bitmaps' order.

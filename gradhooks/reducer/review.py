@@ -47,9 +47,8 @@ class Review:
         self._check_every = 0 if joining or captured else replica.checks_weights_every()
         wrapper = replica.wrapper
         self._on_nonfinite = "ignore" if captured or wrapper is None else wrapper.config.watchdog.on_nonfinite
-        self._looks = self._on_nonfinite != "ignore"
         self.inspector = Inspector(
-            replica.nonfinite if self._looks else None,
+            None if self._on_nonfinite == "ignore" else replica.nonfinite,
             self.profiled and planner.wants_values,
             replica.comm.world > 1,
         )
@@ -57,7 +56,7 @@ class Review:
     def backward_began(self) -> None:
         if not self.captured:
             self._timeline.backward_began()
-        if self._looks:
+        if self.inspector.check:
             device = next(iter(self._reducer.channels))
             self._replica.nonfinite.start(self._step, self._reducer.layout, device, self._timeline.clock)
 
@@ -83,7 +82,7 @@ class Review:
         self._frozen = [
             reducer.names[number] for number in idle if not reducer.parameters[number].requires_grad
         ]
-        checked, found = replica.nonfinite.findings() if self._looks else (-1, {})
+        checked, found = replica.nonfinite.findings() if self.inspector.check else (-1, {})
         return {
             "checked": checked,
             "nonfinite": found,
@@ -134,7 +133,7 @@ class Review:
                 replica.drift.harmless_counts = report.optimizer_steps
         if measured and not replica.drop_long_frozen(bool(self._frozen)):
             self._plan(report)
-        if self._looks:
+        if self.inspector.check:
             self._review_nonfinite(report)
 
     def _review_nonfinite(self, report: ModuleReport) -> None:

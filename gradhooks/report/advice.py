@@ -41,9 +41,8 @@ def _config_changes(replay: Replay) -> Iterator[Scenario]:
     overlap = {} if config.overlap else {"overlap": True}
     if overlap:
         yield Scenario(overlap)
-    recorded = replay.analysis.model["config"].get("strategy")
-    recorded = recorded if isinstance(recorded, dict) else {}
-    auto: dict[str, object] = {} if recorded.get("name", "auto") == "auto" else {"strategy.name": "auto"}
+    is_auto = replay.analysis.setting("strategy", "name", "auto") == "auto"
+    auto: dict[str, object] = {} if is_auto else {"strategy.name": "auto"}
     auto |= {} if config.strategy.split_embeddings else {"strategy.split_embeddings": True}
     auto |= {} if config.strategy.compact else {"strategy.compact": True}
     if auto:

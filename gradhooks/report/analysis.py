@@ -49,6 +49,11 @@ class Analysis:
         self.contention_ms = float(np.clip(typical(steady["contention_ms"]), 0, exposed_ms - self.wire_ms))
         self.late_ms = max(exposed_ms - self.wire_ms - self.contention_ms, 0.0)
 
+    def setting(self, table: str, key: str, default: object = None) -> object:
+        """From the config as the run recorded it, which may be damaged, or from another release."""
+        recorded = self.model["config"].get(table)
+        return recorded.get(key, default) if isinstance(recorded, dict) else default
+
     @cached_property
     def slowest(self) -> list[SlowStep]:
         return slowest_steps(self.run, self.sample, SLOWEST_STEPS)

@@ -23,7 +23,7 @@ from gradhooks.report.lateness import busy
 from gradhooks.report.network import USUAL_LATENCY_MS, Network, codec_ms, sent_bytes
 from gradhooks.report.run import Record
 from gradhooks.strategies.base import ParameterInfo
-from gradhooks.strategies.cost import Link, finish_time, wire_bytes
+from gradhooks.strategies.cost import Link, finish_time, gather_bytes, wire_bytes
 
 ERROR = (
     "In trials on 2 CPU ranks, predicted steps were within 15% of measured ones for another link, another "
@@ -160,10 +160,9 @@ class Replay:
         ]
         # The codec's work shares a core with backward, so overlap cannot hide it.
         end = max(finish_time(queue, link) + sum(coding[-1:]) / 2, backward + sum(coding))
-        # A gather sends each byte to ranks - 1 peers, which is ranks / 2 times what an all-reduce does.
         # The planner stops gathering rows where reducing everything would be cheaper.
         gathered = min(
-            schedule.extra_bytes * ranks / 2, sum(p["bytes"] for p in self.profile.values()) or 1e18
+            gather_bytes(schedule.extra_bytes, ranks), sum(p["bytes"] for p in self.profile.values()) or 1e18
         )
         return (
             end
@@ -188,8 +187,7 @@ class Replay:
         link = replace(link, ms_per_byte=link.ms_per_byte * shrink, ranks=ranks)
         uses = uses if may_split(config) else {}
         guessed = self._guess(uses) if config.strategy.name == "auto" and may_compact(config) else None
-        if uses or guessed:
-            parameters = choose(parameters, uses, guessed, link)[0].parameters
+        parameters = choose(parameters, uses, guessed, link)[0].parameters
         extra_bytes = sum(uses[parameter.name].row_bytes for parameter in parameters if parameter.split)
         parameters = [parameter for parameter in parameters if parameter.split != "rows"]
         moments = {parameter.name: parameter.ready_ms or 0.0 for parameter in parameters}
@@ -199,7 +197,7 @@ class Replay:
             for b in plan.buckets
         ]
         split_already = any(bucket.get("split") for bucket in (self.analysis.plan or {}).get("buckets", ()))
-        repaired = sum(p.nbytes for p in parameters if p.compact and guessed and p.name not in guessed.names)
+        repaired = guessed.repaired_bytes(parameters) if guessed else 0
         return _Schedule(buckets, extra_bytes + (0 if split_already else self.analysis.extra_bytes), repaired)
 
     def _guess(self, splittable: Mapping[str, TableUse]) -> Guess | None:

@@ -9,7 +9,7 @@ from gradhooks.report.analysis import Analysis
 from gradhooks.report.buckets import compact_dtype
 from gradhooks.report.run import Record
 from gradhooks.report.text import percent, printable, size
-from gradhooks.strategies.cost import compact_share, wire_bytes
+from gradhooks.strategies.cost import compact_share, gather_bytes, wire_bytes
 
 _NOTABLE = 0.02  # of the gradients' bytes
 _CAUSES = "a layer that runs in float32, accumulation or a penalty term"
@@ -38,15 +38,14 @@ class Savings:
 def find_savings(analysis: Analysis) -> Savings | None:
     """None for one rank, or where a codec decides what is sent."""
     ranks, plan = analysis.attempt.world, analysis.plan
-    if ranks == 1 or not plan or _setting(analysis, "codec", "name", "none") != "none":
+    if ranks == 1 or not plan or analysis.setting("codec", "name", "none") != "none":
         return None
     if (total := sum(bucket["bytes"] for bucket in plan["buckets"])) <= 0:
         return None
     queue = [bucket for bucket in plan["buckets"] if bucket.get("split") != "rows"]
     sent = sum(wire_bytes(bucket["bytes"], compact_dtype(bucket, "compact"), ranks) for bucket in queue)
     repaired = round(analysis.cut_off_bytes)
-    # A gather sends each byte to ranks - 1 peers, which is ranks / 2 times what an all-reduce does.
-    sent += repaired + round(analysis.extra_bytes * ranks / 2)
+    sent += repaired + round(gather_bytes(analysis.extra_bytes, ranks))
     return Savings(total, sent, total - sent, repaired, _obstacles(analysis, queue, total))
 
 
@@ -79,17 +78,12 @@ def _obstacles(analysis: Analysis, queue: list[Record], total: int) -> list[str]
 
 
 def _why_not(analysis: Analysis, some_are_compact: bool) -> str:
-    if not _setting(analysis, "strategy", "compact", True):
+    if not analysis.setting("strategy", "compact", True):
         return "since strategy.compact is false"
-    if _setting(analysis, "strategy", "plan", None):
+    if analysis.setting("strategy", "plan"):
         return "since the pinned plan says so"
-    if _setting(analysis, "strategy", "name", "auto") != "auto":
+    if analysis.setting("strategy", "name", "auto") != "auto":
         return "since only the strategy auto uses the compact hop"
     if some_are_compact:
         return "since they share a bucket or a tied embedding with float32 ones"
     return "since the compact hop is no faster on this link"
-
-
-def _setting(analysis: Analysis, table: str, key: str, default: object) -> object:
-    recorded = analysis.model["config"].get(table)
-    return recorded.get(key, default) if isinstance(recorded, dict) else default

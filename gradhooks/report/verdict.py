@@ -257,7 +257,7 @@ def _communication(judgement: Judgement) -> Iterator[Line]:
         changes.append("The link is slow in bursts. Look at what else uses it, such as checkpoints or data.")
     if 2 * times["collectives"] > sum(times.values()):
         changes.append("Call the script's own collectives less often, or with async_op=True.")
-    if times["gather"] > 0.03 * analysis.step_ms and not _overlaps_gather(analysis):
+    if times["gather"] > 0.03 * analysis.step_ms and not analysis.setting("optimizer", "overlap"):
         changes.append("--set optimizer.overlap=true, which gathers the new weights during the next forward.")
     if advice.exact:
         changes.append(
@@ -272,11 +272,6 @@ def _communication(judgement: Judgement) -> Iterator[Line]:
         f"No setting is predicted to help. {cores} more work for each reduction: larger batches, or no_sync."
     )
     yield from (Line("Change", change) for change in changes or [more])
-
-
-def _overlaps_gather(analysis: Analysis) -> bool:
-    recorded = analysis.model["config"].get("optimizer")
-    return isinstance(recorded, dict) and bool(recorded.get("overlap"))
 
 
 def _bucket(analysis: Analysis, culprit: Culprit) -> str:

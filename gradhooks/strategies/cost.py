@@ -32,6 +32,14 @@ def wire_bytes(nbytes: int, compact: str | None, ranks: int) -> int:
     return round(nbytes * compact_share(ranks)) if compact else nbytes
 
 
+def gather_bytes(nbytes: float, ranks: int) -> float:
+    """The size of the all-reduce that sends as much as a gather of `nbytes` from each rank.
+
+    A gather sends each byte to ranks - 1 peers, which is ranks / 2 times what an all-reduce does.
+    """
+    return nbytes * ranks / 2
+
+
 def finish_time(buckets: Iterable[tuple[float, int]], link: Link) -> float:
     """When the last of these (ready time, bytes) ends, if the link takes them one by one in order."""
     free = 0.0

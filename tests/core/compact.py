@@ -1,6 +1,5 @@
 """What the tests of the compact hop share: a model, an oracle that shows any lost bit, and a forced plan."""
 
-import copy
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
@@ -40,25 +39,11 @@ def loss_of(model, key, device, dtype=torch.bfloat16, **options):
         return model(ids, **options)
 
 
-def own_gradients(net, world, loop):
-    """For each parameter, what `loop(model, rank)` leaves in `.grad` on each rank that has one."""
-    everyone = []
-    for rank in range(world):
-        replica = copy.deepcopy(net)
-        for mine, theirs in zip(replica.parameters(), net.parameters(), strict=True):
-            mine.grad = None if theirs.grad is None else theirs.grad.clone()
-        loop(replica, rank)
-        everyone.append([parameter.grad for parameter in replica.parameters()])
-    return [
-        [grad.double().cpu() for grad in grads if grad is not None] for grads in zip(*everyone, strict=True)
-    ]
-
-
 def assert_exact_means(net, own, world):
     """Within a few roundings of float32, which is thousands of times closer than 16 bits would come."""
     for (name, parameter), grads in zip(net.named_parameters(), own, strict=True):
         assert (parameter.grad is None) == (not grads), name
-        if grads:
+        if grads := [grad.double().cpu() for grad in grads]:
             actual, mean = parameter.grad.double().cpu(), sum(grads) / world
             finite, size = mean.isfinite(), sum(map(torch.abs, grads)) / world
             torch.testing.assert_close(actual[~finite], mean[~finite], equal_nan=True)

@@ -50,8 +50,8 @@ class Net(nn.Module):
         return x
 
 
-def mean_gradients(net, world, loop):
-    """What `loop(model, rank)` leaves in `.grad`, averaged over ranks. None where no rank has one."""
+def own_gradients(net, world, loop):
+    """For each parameter, what `loop(model, rank)` leaves in `.grad` on each rank that has one."""
     everyone = []
     for rank in range(world):
         replica = copy.deepcopy(net)
@@ -59,11 +59,15 @@ def mean_gradients(net, world, loop):
             mine.grad = None if theirs.grad is None else theirs.grad.detach().clone()
         loop(replica, rank)
         everyone.append([parameter.grad for parameter in replica.parameters()])
-    means = []
-    for grads in zip(*everyone, strict=True):
-        present = [grad.detach().to_dense() / world for grad in grads if grad is not None]
-        means.append(sum(present) if present else None)
-    return means
+    return [[grad for grad in grads if grad is not None] for grads in zip(*everyone, strict=True)]
+
+
+def mean_gradients(net, world, loop):
+    """The same, averaged over ranks. None where no rank has one."""
+    return [
+        sum(grad.detach().to_dense() / world for grad in grads) if grads else None
+        for grads in own_gradients(net, world, loop)
+    ]
 
 
 def assert_gradients(net, expected, narrow=None, **tolerance):

@@ -15,8 +15,8 @@ from gradhooks.plan import Plan
 from gradhooks.report.summary import summarize
 from gradhooks.strategies import Link
 from gradhooks.telemetry import flush_all
-from tests.core.compact import WIDTH, WORDS, Mixed, always_compact, assert_exact_means, loss_of, own_gradients
-from tests.core.oracle import allowing_tcp, capture_steps, descend, inner, no_sync, transports
+from tests.core.compact import WIDTH, WORDS, Mixed, always_compact, assert_exact_means, loss_of
+from tests.core.oracle import allowing_tcp, capture_steps, descend, inner, no_sync, own_gradients, transports
 from tests.core.test_embedding_split import FAST_LINK, measuring, split_from_the_start
 from tests.core.test_nonfinite import records
 
