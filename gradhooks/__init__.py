@@ -6,6 +6,8 @@ Names load on first use, so that the command line starts without importing torch
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from gradhooks._torch.on_import import after_torch_is_imported
+
 if TYPE_CHECKING:
     from gradhooks import elastic as elastic
     from gradhooks import fx as fx
@@ -74,3 +76,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+# A script may load its optimizer's checkpoint before it first names anything of ours.
+after_torch_is_imported(lambda: import_module("gradhooks.optim.early_load").install())

@@ -34,12 +34,17 @@ def _add_each(targets: Tensors, sources: Tensors) -> None:
         target.add_(source)
 
 
-def _norm_each(tensors: Tensors, *, ord: float) -> Tensors:
-    return [torch.linalg.vector_norm(tensor, ord) for tensor in tensors]
+def _norm_each(tensors: Tensors, *, ord: float, dtype: torch.dtype | None = None) -> Tensors:
+    return [torch.linalg.vector_norm(tensor, ord, dtype=dtype) for tensor in tensors]
 
 
 def _max_each(tensors: Tensors) -> Tensors:
     return [tensor.max() for tensor in tensors]
+
+
+def _chunk_and_concatenate(tensors: Tensors, dim: int, chunks: int) -> torch.Tensor:
+    padded = (torch.nn.functional.pad(tensor, (0, 0, 0, -len(tensor) % chunks)) for tensor in tensors)
+    return torch.cat([tensor.view(chunks, -1) for tensor in padded], 1)
 
 
 def _concatenate(tensors: Tensors) -> torch.Tensor:
@@ -73,6 +78,8 @@ foreach_norm: Callable[..., Tensors] = find("torch:foreach.norm") or private(
 unflatten: Callable[[torch.Tensor, list[torch.Tensor]], list[torch.Tensor]] = private(
     "torch._utils:_unflatten_dense_tensors", _split_like
 )
+chunk_cat: Callable[[Tensors, int, int], torch.Tensor] = private("torch:_chunk_cat", _chunk_and_concatenate)
+"""With `dim` 0: cut each matrix's rows into that many chunks, padded with zeros. Row r has all r-th chunks."""
 _queue_callback = find("torch.autograd.graph:queue_callback") or private(
     "torch.autograd:Variable._execution_engine.queue_callback"
 )

@@ -160,6 +160,11 @@ def all_gather(backend: Backend, out: torch.Tensor, tensor: torch.Tensor, asynch
     return gather(out, tensor, _with(AllgatherOptions(), asynchronous))
 
 
+def reduce_scatter(backend: Backend, out: torch.Tensor, tensor: torch.Tensor, asynchronous: bool) -> Work:
+    scatter = getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base
+    return scatter(out, tensor, _with(dist.ReduceScatterOptions(), asynchronous, reduceOp=dist.ReduceOp.SUM))
+
+
 def all_to_all(backend: Backend, out: torch.Tensor, tensor: torch.Tensor, asynchronous: bool) -> Work:
     return backend.alltoall_base(out, tensor, [], [], _with(dist.AllToAllOptions(), asynchronous))
 

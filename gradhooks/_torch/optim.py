@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradhooks._torch.names import find, lacking, needs, private
+from gradhooks._torch.names import find, lacking, needs
 
 _HOOKED = "Optimizer.profile_hook_step.<locals>.wrapper"
 _DECORATED = "gradhooks_decorated"
@@ -55,8 +55,10 @@ def is_held_in_cpp(parameter: torch.Tensor) -> bool:
     return holders > 2
 
 
-make_tensor_without_memory = private("torch:Tensor._make_wrapper_subclass")
-no_torch_function = private("torch._C:_disabled_torch_function_impl")
+swapped_out: dict[int, torch.Tensor] = {}
+"""By a parameter's id: the object that has its contents, while a stand-in without memory has their place."""
+BOOKKEEPING = "_version", "_cdata"
+"""A tensor's private attributes that gradhooks reads, and that must be those of the real contents."""
 
 
 def decorate_state_making(decorator: Callable[[Any], Any]) -> None:

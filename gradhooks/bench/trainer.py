@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradhooks._torch.dtensor import is_dtensor
 from gradhooks.bench import workloads
 from gradhooks.bench.spec import Contender, Job
-from gradhooks.optim.share import MASTER
+from gradhooks.optim.early_load import MASTER
 from gradhooks.parallel import DataParallel
 
 LEARNING_RATE = 1e-3

@@ -28,10 +28,15 @@ class GradientBuffer:
     def __init__(
         self, layout: Layout, parameters: Sequence[torch.Tensor], channels: Mapping[torch.device, Channel]
     ) -> None:
-        self.layout, self._parameters, self._channels = layout, parameters, channels
-        self.views: list[torch.Tensor] = []  # by parameter number; an empty one where there is no slot
+        """It has no memory until it is claimed."""
+        self._parameters, self._channels = parameters, channels
+        self.release(layout)
+
+    def release(self, layout: Layout) -> None:
+        """Give up the memory, for a pass that needs none. A view that is still a `.grad` keeps its values."""
+        self.layout, self._is_laid_out = layout, False
         self._memory: dict[Kind, torch.Tensor] = {}
-        self._lay_out(reuse=False)
+        self._forget_views()
 
     def region(self, span: Span) -> torch.Tensor:
         """The span's memory, flat and with its padding."""
@@ -64,6 +69,10 @@ class GradientBuffer:
 
     def claim(self, layout: Layout) -> None:
         """Before a pass writes the buffer: follow `layout`, and overwrite nothing that the user kept."""
+        if not self._is_laid_out:
+            self.layout = layout
+            self._lay_out(reuse=False)
+            return
         if self._count_holders() != self._holders or self._addresses_now() != self._addresses:
             self._replace_kept_views()
         aliased = self._count_aliases() != self._aliases or self._has_been_moved()
@@ -92,11 +101,16 @@ class GradientBuffer:
                         number, self._memory[self.layout.forms[number].kind]
                     )
 
-    def _lay_out(self, reuse: bool) -> None:
-        layout, self.views = self.layout, [torch.empty(0, device="cpu")] * len(self._parameters)
+    def _forget_views(self) -> None:
+        # By parameter number. It is an empty tensor where there is no slot.
+        self.views = [torch.empty(0, device="cpu")] * len(self._parameters)
         self._regions: dict[tuple[Kind, int, int], torch.Tensor] = {}
         self._narrow: WeakKeyDictionary[Bucket, NarrowSlots] = WeakKeyDictionary()
         self._private: dict[Kind, torch.Tensor] = {}
+
+    def _lay_out(self, reuse: bool) -> None:
+        layout, self._is_laid_out = self.layout, True
+        self._forget_views()
         with torch.inference_mode(False):
             if not reuse:
                 self._memory.clear()

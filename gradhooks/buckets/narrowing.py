@@ -5,7 +5,6 @@ read the check. Those that fitted are then dropped. What was cut off the others 
 """
 
 import math
-import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -18,8 +17,6 @@ from gradhooks.buckets.inspection import Check, largest_magnitudes
 from gradhooks.buckets.layout import Bucket
 from gradhooks.comm.stream import Channel, Readback
 from gradhooks.comm.waits import Waits
-
-_POLL_SECONDS = 50e-6
 
 
 def limit_magnitude(narrow: torch.Tensor, world: int) -> torch.Tensor:
@@ -55,7 +52,7 @@ class Narrower:
         self._unchecked: list[tuple[_Sent, list[torch.Tensor]]] = []  # with where each differs from its copy
         self._unread: deque[tuple[_Sent, Readback]] = deque()
         # DDP holds a second copy of all gradients as backward ends. Half leaves room for the hop's buffers.
-        self._most_unread_bytes = sum(flat.nbytes for flat in buffer.flat()) // 2
+        self._most_unread_bytes = sum(n * kind.dtype.itemsize for kind, n in buffer.layout.sizes.items()) // 2
 
     def hold(self, number: int, part: torch.Tensor) -> None:
         if number in self._held:
@@ -65,7 +62,7 @@ class Narrower:
 
     def fill(self, bucket: Bucket) -> None:
         """Write the bucket's 16-bit values, with zeros for the gradients that it has not been given."""
-        self.read_answers(self._most_unread_bytes - bucket.plan.nbytes)
+        self.make_room(bucket)
         flat, views, gaps = self._buffer.narrow(bucket)
         held = ((number, self._held.pop(number, None)) for number in bucket.numbers)
         grads = {number: grad for number, grad in held if grad is not None and grad.numel()}
@@ -76,8 +73,18 @@ class Narrower:
             copies = list(map(views.__getitem__, grads))
             foreach_copy(copies, list(grads.values()))
             limit_magnitude(flat, self._world)
-            sent = _Sent(bucket, grads, self._check.take_turn() if self._check else None)
-            self._unchecked.append((sent, list(map(torch.ne, grads.values(), copies))))
+            self.expect_answers(bucket, grads, list(map(torch.ne, grads.values(), copies)))
+
+    def make_room(self, bucket: Bucket) -> None:
+        """Before a bucket is filled. This waits for the device if too many gradients are being kept."""
+        self.read_answers(self._most_unread_bytes - bucket.plan.nbytes)
+
+    def expect_answers(
+        self, bucket: Bucket, grads: dict[int, torch.Tensor], differences: list[torch.Tensor]
+    ) -> None:
+        """Keep each gradient until it is known whether its tensor in `differences` is all zeros."""
+        sent = _Sent(bucket, grads, self._check.take_turn() if self._check else None)
+        self._unchecked.append((sent, differences))
 
     def catch_up(self) -> None:
         """Once the filled buckets have been launched. A NaN or an infinity differs from its copy too."""
@@ -100,11 +107,7 @@ class Narrower:
             self._keep_misfits(sent, answers.value())
 
     def _await(self, answers: Readback) -> None:
-        def has_come(seconds: float) -> bool:
-            time.sleep(_POLL_SECONDS)
-            return answers.value() is not None
-
-        self._waits.until(has_come, "its device")
+        self._waits.poll(lambda: answers.value() is not None, "its device")
 
     def _keep_misfits(self, sent: _Sent, differs: Sequence[int]) -> None:
         grads = {n: grad for (n, grad), lost in zip(sent.grads.items(), differs, strict=True) if lost}

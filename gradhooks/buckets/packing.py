@@ -30,6 +30,8 @@ def with_gradients(parameters: Sequence[torch.Tensor]) -> list[int]:
 
 
 class Packer:
+    has_slots = True  # so a fast path may write a gradient straight into the buffer
+
     def __init__(
         self,
         buffer: GradientBuffer,
@@ -66,7 +68,7 @@ class Packer:
         if on_cpu:
             self.seconds += thread_time() - began
 
-    def seal(self, bucket: Bucket) -> torch.Tensor:
+    def seal(self, bucket: Bucket) -> Any:
         """Pack what is left of the bucket, and return its memory."""
         region = self.buffer.region(bucket)
         if bucket in self._sealed:

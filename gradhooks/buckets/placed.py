@@ -11,6 +11,7 @@ from functools import cache
 import torch
 
 from gradhooks._torch.autograd import storage_owners
+from gradhooks._torch.subclasses import Memoryless
 from gradhooks.buckets.packing import gradient_of, with_gradients
 
 
@@ -20,7 +21,8 @@ class PlacedGradients:
         self._parameters = parameters
         present = with_gradients(parameters)
         self._grads = {n: gradient_of(parameters[n]) for n in present if parameters[n].grad is not views[n]}
-        self.found_views = len(self._grads) < len(present)  # the loop has left the last pass's in `.grad`
+        # Whether the loop has left the last pass's gradients in `.grad`.
+        self.found_means = len(self._grads) < len(present) or any(map(_is_sharded, self._grads.values()))
         self._keep_held()
 
     def fill(self, replaced: Collection[int]) -> None:
@@ -47,14 +49,25 @@ class PlacedGradients:
         if not self._grads:
             return
         grads = self._grads = {n: g for n, g in self._grads.items() if not (g.is_sparse or g.requires_grad)}
-        places = {number: grad.untyped_storage().data_ptr() for number, grad in grads.items()}
-        sharers, owners = Counter(places.values()), storage_owners(torch.empty(1, device="cpu"))
+        aliased = _aliased(grads)
         self._grads = {
             n: grads[n]
             for n in grads
-            if storage_owners(grads[n]) - sharers[places[n]] >= owners
-            or _references(grads, n) > _unheld(self._parameters[n].grad is grads[n])
+            if n in aliased or _references(grads, n) > _unheld(self._parameters[n].grad is grads[n])
         }
+
+
+def _is_sharded(grad: torch.Tensor) -> bool:
+    return isinstance(grad, Memoryless)
+
+
+def _aliased(grads: dict[int, torch.Tensor]) -> set[int]:
+    """The numbers of those whose memory is shared with a tensor that is no gradient."""
+    places = {n: grad.untyped_storage().data_ptr() for n, grad in grads.items() if not _is_sharded(grad)}
+    sharers, owners = Counter(places.values()), storage_owners(torch.empty(1, device="cpu"))
+    return {n for n, place in places.items() if storage_owners(grads[n]) - sharers[place] >= owners} | {
+        n for n, grad in grads.items() if isinstance(grad, Memoryless) and grad.has_alias()
+    }
 
 
 def _references(grads: dict[int, torch.Tensor], number: int) -> int:

@@ -48,6 +48,10 @@ class Codec(ABC):
         transport.all_to_all(received := torch.empty_like(whole), whole)
         transport.all_gather(received, whole[:shard])
 
+    def cast_dtype(self) -> torch.dtype | None:
+        """If this codec only casts and sums, the dtype that it casts to. Such a sum can be scattered."""
+        return None
+
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, such as error feedback, keyed by parameter so that it outlives a plan."""
         return {}

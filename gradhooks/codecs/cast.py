@@ -31,6 +31,9 @@ class _Cast(Codec):
     def warm_up(self, payload: Payload, transport: Transport) -> None:
         self.reduce(payload, transport)
 
+    def cast_dtype(self) -> torch.dtype | None:
+        return self.dtype if type(self).reduce is _Cast.reduce else None
+
     def _scratch(self, buffer: torch.Tensor) -> torch.Tensor:
         """CUDA's allocator reuses memory itself. On the host, a new large tensor means page faults."""
         if not buffer.is_cpu:

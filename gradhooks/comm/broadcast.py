@@ -8,6 +8,7 @@ import torch
 from gradhooks._torch import dtensor
 from gradhooks._torch.autograd import flatten, foreach_copy, unflatten
 from gradhooks.comm.communicator import Communicator
+from gradhooks.comm.stream import Work
 
 CHUNK_BYTES = 4 << 20
 
@@ -31,13 +32,12 @@ def chunks(tensors: Iterable[torch.Tensor], most_bytes: float = CHUNK_BYTES) -> 
     yield from (chunk for chunk, _ in filling.values())
 
 
-def start_broadcast(comm: Communicator, flat: torch.Tensor, root: int) -> torch.Tensor:
-    """Returns `flat`, which holds the root's values once the caller has waited."""
+def start_broadcast(comm: Communicator, flat: torch.Tensor, root: int) -> Work:
+    """`flat` holds the root's values once the caller has waited."""
     channel = comm.broadcast_channel(flat.device, flat.nbytes)
-    channel.submit(
+    return channel.submit(
         lambda transport: transport.broadcast(flat, root), f"rank {comm.members[root]}'s weights or buffers"
     )
-    return flat
 
 
 def pack(chunk: list[torch.Tensor]) -> torch.Tensor:
@@ -62,14 +62,13 @@ def _are_plain(chunk: list[torch.Tensor]) -> bool:
 def broadcast(comm: Communicator, tensors: Iterable[torch.Tensor], root: int = 0) -> None:
     """Collective. A few chunks at a time, which bounds the extra memory."""
 
-    def start(chunk: list[torch.Tensor]) -> torch.Tensor:
+    def flat(chunk: list[torch.Tensor]) -> torch.Tensor:
         if comm.rank == root:
-            return start_broadcast(comm, pack(chunk), root)
-        numel = sum(map(torch.Tensor.numel, chunk))
-        return start_broadcast(comm, torch.empty(numel, dtype=chunk[0].dtype, device=chunk[0].device), root)
+            return pack(chunk)
+        return torch.empty(sum(map(torch.Tensor.numel, chunk)), dtype=chunk[0].dtype, device=chunk[0].device)
 
     waiting = chunks(map(dtensor.local, tensors) if comm.world > 1 else ())
-    while under_way := [(start(chunk), chunk) for chunk in islice(waiting, 2)]:
-        comm.wait_all()
+    while under_way := [(flat(chunk), chunk) for chunk in islice(waiting, 2)]:
+        comm.wait_for([start_broadcast(comm, values, root) for values, _ in under_way])
         while under_way and comm.rank != root:
             unpack(*under_way.pop())

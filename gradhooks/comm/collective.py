@@ -50,6 +50,10 @@ class Nccl(_Collective):
         self.device = device
         self._own: OwnBackend | None = own
 
+    def reduce_scatter(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
+        if tensor.numel():
+            backends.reduce_scatter(self._backend, out, tensor.view(-1), self._asynchronous)
+
     def set_timeout(self, seconds: float) -> None:
         if self._own is not None:
             backends.set_timeout(self._own.backend, seconds)

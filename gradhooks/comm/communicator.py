@@ -26,7 +26,7 @@ from gradhooks.comm.cuda_stream import CudaStream
 from gradhooks.comm.exchange import Traffic
 from gradhooks.comm.severing import Sockets, made_by_gloo
 from gradhooks.comm.state_server import StateServer
-from gradhooks.comm.stream import Channel, CommStream
+from gradhooks.comm.stream import Channel, CommStream, Work
 from gradhooks.comm.transport import Transport
 from gradhooks.comm.waits import Fault, Waits
 from gradhooks.errors import ConfigError, GradhooksError, Members, UnsupportedError
@@ -58,6 +58,7 @@ class Communicator:
         self._gloo_sockets = Sockets()
         self._cpu: CpuChannels | None = None
         self._cuda: dict[torch.device, Channel] = {}
+        self._cuda_broadcasts: dict[torch.device, Channel] = {}
         self.state_server: StateServer | None = None  # which outlives `close`
 
     @property
@@ -101,8 +102,10 @@ class Communicator:
     def await_devices(self) -> None:
         """Wait until the GPUs have finished every transfer, or raise the reason why they never will."""
 
+        channels = [*self._cuda.values(), *self._cuda_broadcasts.values()]
+
         def are_idle(seconds: float) -> bool:
-            is_busy = any(channel.stream.oldest() for channel in self._cuda.values())
+            is_busy = any(channel.stream.oldest() for channel in channels)
             time.sleep(0.001 if is_busy else 0)
             return not is_busy
 
@@ -119,7 +122,8 @@ class Communicator:
             transport.close()
         if self._control is not None:
             self._control.close()
-        self.streams, self._transports, self._cpu, self._cuda = [], [], None, {}
+        self.streams, self._transports, self._cpu = [], [], None
+        self._cuda, self._cuda_broadcasts = {}, {}
         self._store = dist.HashStore()  # the job's own may have a server that lives as long as it is held
 
     @property
@@ -137,9 +141,15 @@ class Communicator:
         return channel
 
     def broadcast_channel(self, device: torch.device, nbytes: int) -> Channel:
-        return (
-            self._cpu_channels().for_broadcast(nbytes) if device.type == "cpu" else self._cuda_channel(device)
-        )
+        if device.type == "cpu":
+            return self._cpu_channels().for_broadcast(nbytes)
+        return self._cuda_broadcasts.get(device) or self._cuda_channel(device)
+
+    def separate_broadcasts(self, device: torch.device) -> None:
+        """Collective. Give broadcasts a channel of their own, so that none queues behind a long gather."""
+        if device.type == "cuda" and device not in self._cuda_broadcasts:
+            name = f"cuda-broadcast-{len(self._cuda_broadcasts)}"
+            self._cuda_broadcasts[device] = self._connect_cuda(name, device)
 
     def serve_state(self) -> None:
         """Collective. From now on a rank can read what its peers publish."""
@@ -147,6 +157,13 @@ class Communicator:
             self.state_server = StateServer(self.rank, self.members, self.waits, self._progress)
             address = self.state_server.listen(on_loopback=len(self.hosts) == 1)
             self.state_server.meet(self.control.all_gather_object("connecting", address))
+
+    def drop_unwanted_shares(self) -> None:
+        """Collective. Free what this rank has published, unless some rank may still read it."""
+        if (server := self.state_server) is not None:
+            server.keep_only(
+                set().union(*self.control.all_gather_object("wrapping a model", server.wanted()))
+            )
 
     def _progress(self) -> list[int]:
         return [self.traffic.rounds, self.issued()]
@@ -162,9 +179,13 @@ class Communicator:
 
     def wait_all(self) -> None:
         """Put the caller's next work after every submitted transfer."""
+        self.wait_for(self.streams)
+
+    def wait_for(self, transfers: Iterable[Work | CommStream]) -> None:
+        """Put the caller's next work after these transfers, or after all of these streams' transfers."""
         try:
-            for stream in self.streams:
-                stream.wait()
+            for each in transfers:
+                each.wait()
         except BaseException as error:
             self.fail(error)
             raise
@@ -233,13 +254,16 @@ class Communicator:
         return self._cpu
 
     def _cuda_channel(self, device: torch.device) -> Channel:
-        if device in self._cuda:
-            return self._cuda[device]
+        if device not in self._cuda:
+            self._cuda[device] = self._connect_cuda(f"cuda-{len(self._cuda)}", device)
+        return self._cuda[device]
+
+    def _connect_cuda(self, name: str, device: torch.device) -> Channel:
         if device.type != "cuda":
             raise UnsupportedError(
                 f"gradhooks reduces on CPU and CUDA, and this model has tensors on {device}"
             )
-        name, stream, group = f"cuda-{len(self._cuda)}", CudaStream(device), self.group()
+        stream, group = CudaStream(device), self.group()
         self.streams.append(stream)
         if "nccl" not in self._backend_names or group is None:
             channel = Channel(stream, [self.gloo(name, range(self.world))], may_overlap=False)
@@ -249,7 +273,6 @@ class Communicator:
             self.waits.raise_fault()  # one that came before an interrupt could know of this transport
             with self.waits.blocking("NCCL to connect"), torch.cuda.device(device):
                 channel.submit(partial(_connect_nccl, device), "NCCL to connect").wait()
-        self._cuda[device] = channel
         return channel
 
     def _connect_backend(self, make: Callable[[], _Backend], what: str) -> _Backend:

@@ -1,47 +1,56 @@
-"""Let one rank read what its peers have published, whatever their loops are doing.
+"""Let one rank read its peers' shares of gradients and optimizer state, whatever their loops are doing.
 
 A script saves its checkpoint on rank 0, while the others wait in a barrier, train on, or exit. So each rank
-answers on a thread of its own, and at exit waits for its peers. A request must carry the server's token,
-which travels through the control plane.
+answers on a thread of its own, and at exit waits for its peers.
+
+A request is the server's token, which travels through the control plane, and a line of JSON. A reply is a
+line of JSON and then raw bytes, whose length the reader knows beforehand. Nothing is ever unpickled.
 """
 
 import hmac
 import json
 import multiprocessing.util
-import pickle
 import socket
 import socketserver
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from secrets import token_hex
 from typing import Any, Protocol
 
 from gradhooks.comm.addresses import LOOPBACK, choose_interface, own_address
-from gradhooks.comm.control import describe_error, rebuild_error
 from gradhooks.comm.handshake import PeerAddress
 from gradhooks.comm.transport import POLL_SECONDS
 from gradhooks.comm.waits import Waits
 from gradhooks.errors import Members, MismatchError, RankLostError, StallError, ending_error
+from gradhooks.telemetry.events import report
 
 _GREETING_SECONDS = 2.0
-_MOST_REQUEST_BYTES = 4096
+_MOST_LINE_BYTES = 16 << 20
+_MOST_PATIENCE = 3600.0  # seconds, even where the watchdog never aborts
+# A reply's status: its bytes follow; the rank has yet to publish that; it never will.
+_HERE, _NOT_YET, _GONE_ON = "here", "not yet", "gone on"
 _servers: list["StateServer"] = []
 
 
 class Published(Protocol):
-    def read(self, question: Any) -> Iterator[Any]:
-        """On the server's thread. The items are pickled and sent one by one."""
+    """This rank's shares of some tensors, by name."""
 
-    def is_outdated(self) -> bool:
-        """Whether its owner has replaced or dropped it. A slower peer may still ask for it."""
+    def size_of(self, name: str) -> int:
+        """The share's bytes, or -1 if there is none of that name."""
+
+    def read(self, name: str) -> memoryview:
+        """The share in host memory. The server's thread calls this."""
+
+    def is_wanted(self) -> bool:
+        """Whether this rank may still ask its peers for their shares of the same tensors."""
 
 
 class StateServer:
     def __init__(self, rank: int, members: Members, waits: Waits, progress: Callable[[], list[int]]) -> None:
         """`progress` counts this rank's control rounds, and the user's calls on the group."""
-        self.published: dict[str, Published] = {}
+        self.published: dict[str, Published] = {}  # under keys that all ranks choose alike
         self.patience = float("inf")
         self._rank, self._members, self._waits, self._progress = rank, members, waits, progress
         self._token, self._exiting = token_hex(16), False
@@ -50,9 +59,9 @@ class StateServer:
 
     def listen(self, on_loopback: bool) -> PeerAddress:
         for earlier in [server for server in _servers if server._waits.stopped.is_set()]:
-            earlier.drop_outdated()
+            earlier._close_unless(bool(earlier.wanted()))
         family, host = LOOPBACK if on_loopback else own_address(choose_interface())
-        self._listener = _Listener(family, host, self._answer)
+        self._listener = _Listener(family, host, self)
         serve = self._listener.serve_forever
         threading.Thread(target=serve, args=(POLL_SECONDS,), name="gradhooks-state", daemon=True).start()
         _servers.append(self)
@@ -63,87 +72,105 @@ class StateServer:
     def meet(self, addresses: Sequence[Any]) -> None:
         self._peers = [PeerAddress(*address) for address in addresses]
 
-    def drop_outdated(self) -> None:
-        """Once a round has shown that no peer is behind."""
-        if not self._waits.stopped.is_set():
-            rounds, issued = self._progress()
-            self._last_meeting = rounds, issued
-        self.published = {key: each for key, each in self.published.items() if not each.is_outdated()}
-        if self._waits.stopped.is_set() and not self.published and self in _servers:
-            _servers.remove(self)
-            self._at_exit.cancel()
-            self._listener.shutdown()
-            self._listener.server_close()
+    def wanted(self) -> list[str]:
+        """The keys that this rank may still read, for a control round."""
+        return sorted(key for key, each in self.published.items() if each.is_wanted())
+
+    def keep_only(self, keys: Collection[str]) -> None:
+        """Just after a control round, which has shown that no rank wants any other key."""
+        rounds, issued = self._progress()
+        self._last_meeting = rounds, issued
+        self.published = {key: each for key, each in self.published.items() if key in keys}
 
     def group_closed(self) -> None:
         """It serves on if anything is published, since a script may save after destroying its group."""
         self._progress = self._progress().copy
-        if not self.published:
-            self.drop_outdated()
+        self._close_unless(bool(self.published))
 
-    def read(self, rank: int, key: str, question: Any) -> Iterator[Any]:
-        """What that rank's `published[key]` answers. A rank that has yet to get there is waited for."""
-        who, deadline = self._members.name(rank), time.monotonic() + self.patience
+    def read(self, rank: int, key: str, targets: Mapping[str, memoryview], what: str) -> None:
+        """Fill `targets` with that rank's shares of `what`. A rank that is behind is waited for."""
+        who, deadline = self._members.name(rank), time.monotonic() + self._seconds
         try:
-            while time.monotonic() < deadline:
-                for kind, value in self._ask(rank, key, question):
-                    if kind == "item":
-                        yield value
-                    elif kind == "end":
-                        return
-                    elif kind == "error":
-                        raise rebuild_error(value, f"on {who}: ")
-                    elif kind == "gone on":
-                        raise MismatchError(
-                            f"{who} does not hold its share of this optimizer's state. Step an optimizer, "
-                            "and load its state, on all ranks or on none."
-                        )
-                time.sleep(0.01)
+            while (status := self._ask(rank, key, targets, self._seconds)) == _NOT_YET:
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+                time.sleep(0.002)
         except TimeoutError:
-            pass
-        except (OSError, EOFError, pickle.UnpicklingError) as error:
-            raise RankLostError(f"{who} is gone, with its share of the optimizer's state") from error
-        raise StallError(f"{who} has not given its share of the optimizer's state in {self.patience:.0f} s")
+            raise StallError(f"{who} has not given its share of {what} in {self._seconds:.0f} s") from None
+        except (OSError, ValueError) as error:
+            raise RankLostError(f"{who} is gone, with its share of {what}") from error
+        if status != _HERE:
+            raise MismatchError(
+                f"{who} does not hold its share of {what}. With optimizer.shard, step an optimizer, and load "
+                "its state, on all ranks or on none."
+            )
+
+    @property
+    def _seconds(self) -> float:
+        return min(self.patience, _MOST_PATIENCE)
+
+    def _close_unless(self, is_needed: bool) -> None:
+        if not is_needed and self in _servers:
+            _servers.remove(self)
+            self.published = {}
+            self._at_exit.cancel()
+            self._listener.shutdown()
+            self._listener.server_close()
 
     def _position(self) -> list[int]:
         """Calls count from the last meeting, since sends and receives leave the ranks' totals apart."""
         (meeting, issued_then), (rounds, issued) = self._last_meeting, self._progress()
         return [rounds, meeting, issued - issued_then]
 
-    def _ask(self, rank: int, key: str | None, question: Any) -> Iterator[tuple[str, Any]]:
-        peer = self._peers[rank]
-        with socket.create_connection((peer.host, peer.port), min(self.patience, 1e6)) as connection:
-            connection.sendall(f"{peer.token}{json.dumps([key, question, self._position()])}\n".encode())
-            with connection.makefile("rb") as replies:
-                while (reply := pickle.load(replies))[0] == "item":
-                    yield reply
-                yield reply
+    def _ask(self, rank: int, key: str | None, targets: Mapping[str, memoryview], seconds: float) -> object:
+        """Returns the reply's status."""
+        peer, sizes = self._peers[rank], {name: target.nbytes for name, target in targets.items()}
+        with socket.create_connection((peer.host, peer.port), seconds) as connection:
+            connection.sendall(f"{peer.token}{json.dumps([key, sizes, self._position()])}\n".encode())
+            with connection.makefile("rb") as reply:
+                status = json.loads(reply.readline(_MOST_LINE_BYTES))
+                for target in targets.values() if status == _HERE else ():
+                    if reply.readinto(target) != target.nbytes:
+                        raise ConnectionError("the reply was cut short")
+                return status
 
-    def _answer(self, request: bytes) -> Iterator[tuple[str, Any]]:
-        if not hmac.compare_digest(request[: len(self._token)], self._token.encode()):
-            return
-        key, question, theirs = json.loads(request[len(self._token) :])
+    def _answer(self, request: bytes) -> Iterator[bytes | memoryview]:
+        key, sizes, theirs = json.loads(request)
         rounds, meeting, calls = self._position()
         gone_on = self._exiting or rounds > theirs[0] or (meeting == theirs[1] and calls > theirs[2])
-        if (published := self.published.get(key)) is None:
-            yield "gone on" if gone_on else "not yet", None
-            return
-        try:
-            for item in published.read(question):
-                yield "item", item
-            yield "end", None
-        except Exception as error:
-            yield "error", describe_error(error)
+        published = self.published.get(key)
+        if published is None:
+            yield _line(_GONE_ON if gone_on else _NOT_YET)
+        elif any(published.size_of(name) != size for name, size in sizes.items()):
+            yield _line(_GONE_ON)
+        else:
+            yield _line(_HERE)
+            yield from map(published.read, sizes)
 
     def _wait_for_peers(self) -> None:
         """Until each is exiting too, or waits for this rank in vain. One that has failed leaves at once."""
         self._exiting = True
         if not self.published or self._waits.fault or ending_error():
             return
+        deadline = time.monotonic() + self._seconds
         for rank in range(len(self._peers)):
-            with suppress(OSError, EOFError, pickle.UnpicklingError):
-                while list(self._ask(rank, None, None)) == [("not yet", None)]:
+            with suppress(OSError, ValueError):
+                while (left := deadline - time.monotonic()) > 0 and self._ask(
+                    rank, None, {}, left
+                ) == _NOT_YET:
                     time.sleep(POLL_SECONDS)
+            if time.monotonic() >= deadline:
+                me, who = self._members.name(self._rank), self._members.name(rank)
+                report(
+                    "warning",
+                    f"{me} has waited {self._seconds:.0f} s for {who} to end, and now exits with its share of "
+                    "the optimizer's state. Save the state sooner, or raise watchdog.abort_after.",
+                )
+                return
+
+
+def _line(value: object) -> bytes:
+    return f"{json.dumps(value)}\n".encode()
 
 
 class _Listener(socketserver.TCPServer):
@@ -151,16 +178,16 @@ class _Listener(socketserver.TCPServer):
 
     request_queue_size = socket.SOMAXCONN
 
-    def __init__(
-        self, family: socket.AddressFamily, host: str, answer: Callable[[bytes], Iterator[object]]
-    ) -> None:
-        self.address_family, self._answer = family, answer
+    def __init__(self, family: socket.AddressFamily, host: str, server: StateServer) -> None:
+        self.address_family, self._server = family, server
         super().__init__((host, 0), socketserver.BaseRequestHandler)
 
     def finish_request(self, request: Any, client_address: object) -> None:
-        with suppress(OSError), request.makefile("rwb") as stream:
+        token = self._server._token.encode()
+        with suppress(OSError), request.makefile("rb") as stream:
             request.settimeout(_GREETING_SECONDS)
-            line = stream.readline(_MOST_REQUEST_BYTES)
-            request.settimeout(None)
-            for reply in self._answer(line):
-                pickle.dump(reply, stream, pickle.HIGHEST_PROTOCOL)
+            if hmac.compare_digest(stream.read(len(token)), token):
+                request.settimeout(self._server._seconds)
+                request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                for part in self._server._answer(stream.readline(_MOST_LINE_BYTES)):
+                    request.sendall(part)

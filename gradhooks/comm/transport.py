@@ -22,6 +22,13 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
+def add_up(parts: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+    """Sum the parts into `out` in their order, so that a run can be repeated bit for bit."""
+    torch.add(parts[0], parts[1], out=out) if len(parts) > 1 else out.copy_(parts[0])
+    for part in parts[2:]:
+        out.add_(part)
+
+
 class Transport(ABC):
     """Collectives among the ranks of one job, on contiguous tensors.
 
@@ -45,6 +52,17 @@ class Transport(ABC):
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """A flat tensor in the memory that this transport reduces fastest."""
         return torch.empty(numel, dtype=dtype, device=device)
+
+    def reduce_scatter(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
+        """Give rank r the sum over ranks of the r-th of `world` equal parts. `tensor` may be overwritten."""
+        parts = tensor.new_empty(self.world, out.numel())
+        self.all_to_all(parts, tensor)
+        add_up(parts.unbind(), out)
+
+    def all_gather_in_place(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Each tensor has a row for each rank. Every rank gives its own row, and gets the others."""
+        for rows in tensors:
+            self.all_gather(rows, rows[self.rank])
 
     def all_gather_uneven(self, parts: Sequence[list[torch.Tensor]]) -> None:
         """Overwrite the tensors in `parts[r]` with rank r's. They have one dtype, and any strides."""

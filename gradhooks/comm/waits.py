@@ -16,6 +16,7 @@ from gradhooks.telemetry.events import report
 from gradhooks.text import escaped_lines
 
 _Result = TypeVar("_Result")
+_SHORT_POLL_SECONDS = 50e-6
 
 
 @dataclass
@@ -84,6 +85,15 @@ class Waits:
             return wait.excuse
         finally:
             self.current = None
+
+    def poll(self, is_done: Callable[[], bool], what: str) -> None:
+        """Wait for something that comes soon and sends no signal, such as a device's answer."""
+
+        def has_come(seconds: float) -> bool:
+            time.sleep(_SHORT_POLL_SECONDS)
+            return is_done()
+
+        self.until(has_come, what)
 
     def call(self, function: Callable[[], _Result], what: str) -> _Result:
         """For a call that can neither be polled nor ended, such as one to a store whose host is frozen."""

@@ -133,6 +133,9 @@ class OptimizerConfig:
     overlap: Annotated[bool, Key(values.boolean)] = False
     """With `shard`: gather the new weights during the next forward."""
 
+    reduce_scatter: Annotated[bool, Key(values.boolean)] = True
+    """With `shard`: each rank keeps only its share of the mean gradient, until the script reads the rest."""
+
     master_weights: Annotated[bool, Key(values.boolean)] = False
     """Step 16-bit parameters in float32."""
 

@@ -31,7 +31,6 @@ NOT_READY = -1
 _TOPIC = "checking weights"
 _ON_ITS_OWN = "A rank has changed its weights, or stepped its optimizer, on its own."
 WAY_OUT = "If they are meant to differ, set watchdog.check_weights_every = 0."
-_SHARDED = "With optimizer.shard each owner steps for all ranks, so step only after a synchronised backward."
 _MOST_COPIED_BYTES = 64 << 20
 
 
@@ -112,18 +111,6 @@ class DriftCheck:
         if weights:
             groups, sums = checksums(weights)
             self._compare(weights, self._suspects(groups, sums.tolist()), step, cause)
-
-    def check_gradients(self, gradients: Weights, step: int) -> None:
-        """Collective, and waits for the device. For a sharded optimizer, whose weights can never differ."""
-        if not gradients:
-            return
-        groups, sums = checksums(gradients)
-        if suspects := self._suspects(groups, sums.tolist()):
-            gap, where, _ = self._largest_gap(gradients, suspects)
-            if gap == _Gap.LARGE:
-                raise DriftError(
-                    f"the replicas' gradients differ at step {step}: that of {where}. {_SHARDED}"
-                )
 
     # The periodic check.
 

@@ -1,4 +1,4 @@
-"""After the owners have stepped, give every rank the new weights."""
+"""After each rank has stepped its share, give every rank the new weights."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -12,8 +12,11 @@ from gradhooks.comm.transport import Transport
 from gradhooks.optim.first_reads import FirstReads
 from gradhooks.optim.guard import Guard, can_guard
 from gradhooks.optim.share import Share, values_of
+from gradhooks.optim.stand_in import StandIns
 from gradhooks.plan import summarize
 from gradhooks.reducer.replica import Replica
+from gradhooks.sharded.gather import all_gather_shares
+from gradhooks.sharded.split import Split
 
 
 @dataclass(eq=False)
@@ -30,6 +33,7 @@ class Gather:
         self.buckets: list[GatherBucket] = []
         self._first_reads = FirstReads()
         self._guards: list[Guard] = []
+        self._stand_ins = StandIns()
 
     def order_of_use(self) -> list[int]:
         """The buckets' places, as this rank's forward first reads them. Any that it has not go first."""
@@ -56,7 +60,7 @@ class Gather:
             for shares in _by_kind([share for share in bucket.shares if share in stepped]):
                 parameters = [share.parameter for share in shares]
                 guarded = list(filter(can_guard, parameters)) if may_overlap and bucket.overlaps else []
-                guard = Guard(_launch(bucket.replica, shares), self._first_reads)
+                guard = Guard(_launch(bucket.replica, shares), self._first_reads, self._stand_ins)
                 if not (guarded and guard.watch(guarded) and len(guarded) == len(parameters)):
                     urgent.append(guard)
                 if guarded:
@@ -75,14 +79,20 @@ def _by_kind(shares: Sequence[Share]) -> Collection[list[Share]]:
 
 
 def _launch(replica: Replica, shares: Sequence[Share]) -> Work:
-    parts: list[list[torch.Tensor]] = [[] for _ in range(replica.comm.world)]
-    for share in shares:
-        values = values_of(share.parameter)
-        for piece in share.pieces:
-            parts[piece.rank].append(share.cut(values, piece))
+    splits = [share.split for share in shares if share.split is not None]
+    flats = [split.flat(values_of(share.parameter)) for share, split in zip(shares, splits, strict=True)]
     label = f"the new weights of {summarize([share.name for share in shares])}"
-    return replica.reducer.channels[values.device].submit(partial(_gather, parts), label)
+    # On CPU the second side thread takes these, and leaves the first to the forward's broadcast of buffers.
+    return replica.reducer.channels[flats[0].device].submit(
+        partial(_gather, flats, splits, shares[0].is_even), label, index=1
+    )
 
 
-def _gather(parts: Sequence[list[torch.Tensor]], transport: Transport) -> None:
+def _gather(flats: list[torch.Tensor], splits: list[Split], are_even: bool, transport: Transport) -> None:
+    if are_even:
+        all_gather_shares(flats, [split.chunk for split in splits], transport)
+        return
+    parts: list[list[torch.Tensor]] = [[] for _ in range(transport.world)]
+    for flat, split in zip(flats, splits, strict=True):
+        parts[split.first_rank].append(flat)
     transport.all_gather_uneven(parts)

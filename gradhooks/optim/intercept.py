@@ -15,18 +15,20 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradhooks._torch import dtensor
-from gradhooks._torch.capture import never_compiled
+from gradhooks._torch.capture import compiles_callees_only, never_compiled
 from gradhooks._torch.optim import decorate_state_making, decorate_step
 from gradhooks.errors import UnsupportedError
 from gradhooks.hooks.optimizer_steps import parameters_of
+from gradhooks.hooks.reduce_hooks import find_wrapper_hook
 from gradhooks.optim.checkpoint import load_own_share, on_their_devices, whole_state
+from gradhooks.optim.early_load import STEPPER
+from gradhooks.optim.kinds import wraps_another
 from gradhooks.optim.partial_tensor import is_distributed_checkpoint
 from gradhooks.optim.stepper import Stepper
 from gradhooks.reducer.precision import NarrowGradients
+from gradhooks.reducer.replica import Replica
 from gradhooks.telemetry.places import frames
 
-# An attribute, so that a framework's proxy that forwards attributes leads to it too.
-_STEPPER = "_gradhooks_stepper"
 _stepping: set[int] = set()  # a subclass's step may call its base's
 
 
@@ -66,28 +68,55 @@ def _intercept(kind: type) -> None:
 
 
 def _adopted(optimizer: Optimizer) -> Stepper | None:
-    """Its stepper, if any of its parameters has a share."""
-    stepper = getattr(optimizer, _STEPPER, None) or Stepper(optimizer)
-    stepper.adopt()
-    if not stepper.shares:
+    """Its stepper, if any of its parameters is sharded or has a master."""
+    stepper = getattr(optimizer, STEPPER, None)
+    if stepper is None and wraps_another(optimizer):
         return None
-    setattr(stepper.optimizer, _STEPPER, stepper)
+    stepper = stepper or Stepper(optimizer)
+    stepper.adopt()
+    if not stepper.is_needed:
+        return None
+    setattr(stepper.optimizer, STEPPER, stepper)
     return stepper
 
 
 def _step(body: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(body)
-    @never_compiled
+    @compiles_callees_only
     def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if id(optimizer) in _stepping:
+        if _is_left_alone(optimizer):
             return body(optimizer, *args, **kwargs)
-        _stepping.add(id(optimizer))
-        try:
-            return _step_once(body, optimizer, _Arguments(args, kwargs))
-        finally:
-            _stepping.remove(id(optimizer))
+        return _step_ours(body, optimizer, args, kwargs)
 
     return step
+
+
+@never_compiled
+def _is_left_alone(optimizer: Optimizer) -> bool:
+    if id(optimizer) in _stepping:
+        return True
+    if hasattr(optimizer, STEPPER):
+        return False
+    if wraps_another(optimizer):
+        return True
+    return not any(map(_concerns_us, parameters_of(optimizer)))
+
+
+def _concerns_us(parameter: torch.Tensor) -> bool:
+    if (hook := find_wrapper_hook(parameter)) is None or not isinstance(hook.owner, Replica):
+        return False
+    config = hook.owner.config
+    is_special = config.optimizer.shard or config.optimizer.master_weights or config.reduce_dtype
+    return bool(is_special) or dtensor.is_dtensor(parameter)
+
+
+@never_compiled
+def _step_ours(body: Callable[..., Any], optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    _stepping.add(id(optimizer))
+    try:
+        return _step_once(body, optimizer, _Arguments(args, kwargs))
+    finally:
+        _stepping.remove(id(optimizer))
 
 
 class _Arguments:
@@ -152,7 +181,7 @@ def _with_mixed_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
 def _with_whole_state(method: Callable[[Optimizer], Any], for_a_copy: bool) -> Callable[[Optimizer], Any]:
     @wraps(method)
     def call(optimizer: Optimizer) -> Any:
-        stepper = getattr(optimizer, _STEPPER, None)
+        stepper = getattr(optimizer, STEPPER, None)
         if stepper is None:
             return method(optimizer)
         lazily = not for_a_copy and any(map(is_distributed_checkpoint, frames(sys._getframe())))
@@ -167,7 +196,7 @@ def _load(method: Callable[[Optimizer, Any], None]) -> Callable[[Optimizer, Any]
     @wraps(method)
     def load_state_dict(optimizer: Optimizer, state_dict: Any) -> None:
         stepper = None
-        with suppress(UnsupportedError):  # its step says so, unless it only wraps another optimizer
+        with suppress(UnsupportedError):  # its step will say so
             stepper = _adopted(optimizer) if hasattr(optimizer, "param_groups") else None
         if stepper is None:
             method(optimizer, state_dict)

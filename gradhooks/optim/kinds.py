@@ -2,6 +2,7 @@
 
 import re
 from enum import Enum, auto
+from functools import cache
 
 import torch
 
@@ -34,11 +35,11 @@ _NEVER = {
 
 def grain_of(optimizer: torch.optim.Optimizer, config: OptimizerConfig) -> Grain:
     """Raises `UnsupportedError` unless it is known to be safe, or the config vouches for it."""
-    kind, setting = type(optimizer), "optimizer.shard" if config.shard else "optimizer.master_weights"
+    kind: type = type(optimizer)
+    setting = "optimizer.shard" if config.shard else "optimizer.master_weights"
     refusal = f"{setting} cannot be used with {kind.__name__}"
-    for pattern, reason in _NEVER.items():
-        if any(re.search(pattern, base.__name__) for base in kind.__mro__):
-            raise UnsupportedError(f"{refusal}, which {reason}.")
+    if reason := _why_never(kind):
+        raise UnsupportedError(f"{refusal}, which {reason}.")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise UnsupportedError(f"{refusal} and differentiable=True, since a share's step has no history.")
     for grain, trusted in ((Grain.ELEMENT, config.trust_elementwise), (Grain.TENSOR, config.trust)):
@@ -53,12 +54,38 @@ def grain_of(optimizer: torch.optim.Optimizer, config: OptimizerConfig) -> Grain
     )
 
 
+def is_torchs(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its step is a known one. Those leave `.grad` alone, or use it only as scratch memory."""
+    kind: type = type(optimizer)
+    return _known_grain(kind) is not None
+
+
+def wraps_another(optimizer: torch.optim.Optimizer) -> bool:
+    """Such an optimizer is not sharded itself. It sees whole tensors, and the ones inside it are sharded."""
+    kind: type = type(optimizer)
+    if is_torchs(optimizer) or _why_never(kind):
+        return False
+    for attribute in vars(optimizer).values():
+        items = attribute.values() if type(attribute) is dict else attribute
+        for item in items if type(attribute) in (dict, list, tuple) else [attribute]:
+            if isinstance(item, torch.optim.Optimizer) and item is not optimizer:
+                return True
+    return False
+
+
+@cache
+def _why_never(kind: type) -> str | None:
+    names = [base.__name__ for base in kind.__mro__]
+    return next((why for pattern, why in _NEVER.items() if any(re.search(pattern, n) for n in names)), None)
+
+
 def _is_named(kind: type, name: str) -> bool:
     """A package may come before the class's name, and need not be the module that defines it."""
     package, _, own = name.rpartition(".")
     return own == kind.__name__ and (not package or f"{kind.__module__}.".startswith(f"{package}."))
 
 
+@cache
 def _known_grain(kind: type) -> Grain | None:
     """A subclass counts if it changes only how the optimizer is made."""
     for base in kind.__mro__:

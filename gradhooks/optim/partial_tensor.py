@@ -12,9 +12,15 @@ from typing import Any
 
 import torch
 
-from gradhooks._torch import optim as internals
+from gradhooks._torch import subclasses
 from gradhooks._torch.ddp import map_tensors
 from gradhooks.errors import GradhooksError
+from gradhooks.sharded.edits import UNEDITED
+from gradhooks.sharded.split import Split
+from gradhooks.sharded.tensor import plain
+from gradhooks.sharded.value import ShardedValue, edited_shares, fetch_to_host
+
+_ONE_SHARE = "this copy of a sharded optimizer's state holds only one rank's share"
 
 
 def is_distributed_checkpoint(frame: FrameType) -> bool:
@@ -30,40 +36,67 @@ class _Rest:
         return _Rest(None)
 
 
-class PartialTensor(torch.Tensor):
-    own: torch.Tensor | None
-    """This rank's part. Until a load replaces it, it is the optimizer's live state."""
-    offsets: tuple[int, ...]
+class PartialTensor(subclasses.Memoryless):
+    division: Split
+    rank: int
+    share: torch.Tensor
+    """This rank's, flat. Unless the script has edited the state, it is the optimizer's live state."""
     fetched: torch.Tensor | None
     """The whole. Once it is there, it stands for the values, which may have been written."""
     rest: _Rest
-    __torch_function__ = internals.no_torch_function
+    __torch_function__ = subclasses.no_torch_function
 
-    @classmethod
+    @staticmethod
+    def over(value: ShardedValue, rank: int) -> "PartialTensor":
+        key = value.publication and value.publication.key
+
+        def fetch() -> torch.Tensor:
+            if key != (value.publication and value.publication.key):
+                raise GradhooksError(
+                    "this state came from torch.distributed.checkpoint, and holds only this rank's share of "
+                    "it. The optimizer has gone on since, so the rest is no longer there. To keep a copy, use "
+                    "optimizer.state_dict()."
+                )
+            return fetch_to_host([value])[0]
+
+        if value.is_overwritten():
+            share = value.split.share_of(value.to_read(), rank).clone()
+        else:
+            share = value.own_share(rank) if value.edits is UNEDITED else edited_shares([value], rank)[0]
+        return PartialTensor.of(value.split, rank, share, fetch)
+
+    @staticmethod
     def of(
-        cls,
-        shape: torch.Size,
-        dtype: torch.dtype,
-        own: torch.Tensor | None,
-        offsets: tuple[int, ...],
-        fetch: Callable[[], torch.Tensor] | None,
+        split: Split, rank: int, share: torch.Tensor, fetch: Callable[[], torch.Tensor] | None
     ) -> "PartialTensor":
-        tensor = internals.make_tensor_without_memory(cls, shape, dtype=dtype, device="cpu")
-        tensor.own, tensor.offsets, tensor.fetched, tensor.rest = own, offsets, None, _Rest(fetch)
+        tensor = subclasses.make_memoryless(PartialTensor, split.shape, None, share.dtype, "cpu", _ONE_SHARE)
+        tensor.division, tensor.rank, tensor.share, tensor.fetched, tensor.rest = (
+            split,
+            rank,
+            share,
+            None,
+            _Rest(fetch),
+        )
         return tensor
 
     def whole(self) -> torch.Tensor:
         if self.fetched is None:
             if self.rest.fetch is None:
-                raise GradhooksError("this copy of the optimizer's state holds only one rank's share")
+                raise GradhooksError(_ONE_SHARE)
             self.fetched = self.rest.fetch()
         return self.fetched
+
+    def take_real_memory(self) -> None:
+        subclasses.set_data(self, self.whole())
+
+    def data_ptr(self) -> int:
+        """`async_save` takes a tensor with this address for one that has no memory."""
+        return 0 if is_distributed_checkpoint(sys._getframe(1)) else self.whole().data_ptr()
 
     def __create_chunk_list__(self) -> list[Any]:
         from torch.distributed.checkpoint import ChunkStorageMetadata
 
-        offsets = torch.Size(self.offsets)
-        return [] if self.own is None else [ChunkStorageMetadata(offsets, self.own.shape)]
+        return [ChunkStorageMetadata(*map(torch.Size, box)) for box in self.division.boxes(self.rank)]
 
     def __create_write_items__(self, name: str, _: object) -> list[Any]:
         from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
@@ -78,11 +111,11 @@ class PartialTensor(torch.Tensor):
             for chunk in self.__create_chunk_list__()
         ]
 
-    def __get_tensor_shard__(self, index: object) -> torch.Tensor:
-        assert self.own is not None
+    def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
+        box = next(box for box in self.division.boxes(self.rank) if box[0] == tuple(index.offset))
         if self.fetched is None:
-            return self.own
-        return self.fetched[tuple(slice(a, a + n) for a, n in zip(self.offsets, self.own.shape, strict=True))]
+            return self.division.box_in(self.share, self.rank, box)
+        return self.fetched[tuple(slice(start, start + size) for start, size in zip(*box, strict=True))]
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -92,12 +125,12 @@ class PartialTensor(torch.Tensor):
     def new_empty(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """`async_save` makes its copy this way."""
         if is_distributed_checkpoint(sys._getframe(1)):
-            return PartialTensor.of(self.shape, self.dtype, None, self.offsets, None)
+            return PartialTensor.of(self.division, self.rank, self.share.new_empty(0), None)
         return super().new_empty(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.rest.fetch is None and self.fetched is None:  # on its way to `async_save`'s process
-            return PartialTensor.of, (self.shape, self.dtype, self.own, self.offsets, None)
+            return PartialTensor.of, (self.division, self.rank, self.share, None)
         return self.whole().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: object) -> torch.Tensor:
@@ -114,4 +147,4 @@ class PartialTensor(torch.Tensor):
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.whole() if isinstance(tensor, PartialTensor) else tensor
+    return tensor.whole() if isinstance(tensor, PartialTensor) else plain(tensor)

@@ -1,83 +1,112 @@
-"""One optimizer's parameters in one process group: who owns them, and how the ranks keep in step."""
+"""One optimizer's parameters in one process group: who steps which values, and how the ranks keep in step."""
 
+import operator
 import weakref
-import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 
 from gradhooks._torch import dtensor
+from gradhooks._torch.autograd import versions
 from gradhooks.comm.communicator import Communicator
-from gradhooks.errors import MismatchError
+from gradhooks.errors import UnsupportedError
 from gradhooks.hooks.reduce_hooks import find_wrapper_hook
+from gradhooks.optim.agreement import TOPIC, StepAgreement, StepInputs, digest, merge_proposals
+from gradhooks.optim.entries import describe, from_description
 from gradhooks.optim.gather import Gather, GatherBucket
+from gradhooks.optim.guard import before_each_replay
 from gradhooks.optim.kinds import Grain
-from gradhooks.optim.partition import Partition, into_buckets
-from gradhooks.optim.published import PublishedState
-from gradhooks.optim.share import Share, size_of
+from gradhooks.optim.partition import Owners, Size, into_buckets
+from gradhooks.optim.share import Share, State, values_of
+from gradhooks.optim.state import DividedState
 from gradhooks.reducer import loop
+from gradhooks.reducer.module_reducer import ModuleReducer
 from gradhooks.reducer.replica import Replica
+from gradhooks.reducer.reports import field_by_field, union
+from gradhooks.sharded.publication import Publication
+from gradhooks.sharded.split import owned_by, split_evenly
+from gradhooks.sharded.tensor import ShardedTensor
+from gradhooks.sharded.value import ShardedValue
 
-_TOPIC = "the optimizer's step"
-_KEPT_VERSIONS = 3  # a script that loads many checkpoints between two steps must not fill the device
-# For each group: its sharded steps, and how often each layout's state was replaced since the last of them.
+WrittenGradients = dict[Share, torch.Tensor | None]
+"""This rank's shares of the gradients that the optimizer has written in its step. None means cleared."""
+_KEPT_LOADS = 3  # a script that loads many checkpoints between two steps must not fill the device
+# For each group: its sharded steps, and how often each layout's state was loaded since the last of them.
 _steps: weakref.WeakKeyDictionary[Communicator, int] = weakref.WeakKeyDictionary()
 _loads: weakref.WeakKeyDictionary[Communicator, Counter[int]] = weakref.WeakKeyDictionary()
+
+
+class _Intent(NamedTuple):
+    """What a rank says before a step, with each field's merge."""
+
+    proposal: Annotated[Sequence[Any], merge_proposals]
+    order_of_use: Annotated[list[int], min]
+    wanted: Annotated[list[str], union]
+
+
+_merge_intents = field_by_field(_Intent)
 
 
 class Sharding:
     def __init__(self, comm: Communicator, first: int) -> None:
         """`first` chooses the rank that wins ties."""
-        self.comm, self.gather = comm, Gather()
+        self.comm, self.gather, self.state = comm, Gather(), DividedState(comm)
         self.shares: list[Share] = []
-        self.divided: list[Share] = []  # those whose state was not whole in the current version
-        self.versions: list[str] = []  # of the state, with the current one last. All ranks name them alike
-        self._partition, self._layout = Partition(comm.world, first), 0
+        self._parameters: dict[str, torch.Tensor] = {}  # with the undivided, under names that are unique
+        self._undivided: list[torch.Tensor] = []  # every rank steps these whole
+        self._agreement = StepAgreement(comm)
+        self._owners, self._layout = Owners(comm.world, first), 0
         self._backwards: dict[Replica, int] = {}  # each one's count at the last step
-        self._stepped: set[Share] = set()
+        self._informed: weakref.WeakSet[ModuleReducer] = weakref.WeakSet()  # of the gradients needed whole
+        self._stepped: list[Share] = []
         self._order: list[int] = []
-        self._was_captured = False
+        self._weight_versions: int | None = None  # after the last step
+        self._descriptions: dict[str, list[Any]] = {}  # of the entries that have one owner, as last sent
+        self._loaded: deque[str] = deque()  # the keys of the states that were loaded since the last step
 
-    def add(self, replica: Replica, parameters: Mapping[str, torch.Tensor], grain: Grain) -> list[Share]:
-        """Local: find owners for these, which are in the module's order. Earlier ones keep theirs."""
-        config, sizes = replica.config.optimizer, list(map(size_of, parameters.values()))
-        buckets = into_buckets(sizes, self.comm.world)
-        if grain is Grain.TENSOR:
-            pieces = dict(enumerate(self._partition.whole(sizes)))
+    def add(
+        self, replica: Replica, parameters: Mapping[str, torch.Tensor], grain: Grain, by_rows: Collection[str]
+    ) -> list[Share]:
+        """Local: divide these, which are in the module's order. No row is cut of those in `by_rows`."""
+        config, comm, weights = replica.config.optimizer, self.comm, list(map(values_of, parameters.values()))
+        sizes, is_even = [Size(w.nbytes, (w.dtype, w.device)) for w in weights], grain is Grain.ELEMENT
+        if is_even:
+            named = zip(parameters, weights, strict=True)
+            splits = [split_evenly(w.shape, w.stride(), comm.world, name in by_rows) for name, w in named]
         else:
-            splits = (
-                zip(run, self._partition.split([sizes[n] for n in run]), strict=True) for run in buckets
-            )
-            pieces = {place: own for split in splits for place, own in split}
-        prefix = f"{replica.number}:" if any(share.name in parameters for share in self.shares) else ""
+            owned = zip(self._owners.choose(sizes), weights, strict=True)
+            splits = [owned_by(rank, w.shape, w.stride()) for rank, w in owned]
+        prefix = self._enrol(replica, parameters)
         shares = [
-            Share(parameter, prefix + name, pieces[place], self.comm.rank, config.master_weights)
-            for place, (name, parameter) in enumerate(parameters.items())
+            Share(parameter, prefix + name, comm.rank, config.master_weights, split, is_even)
+            for (name, parameter), split in zip(parameters.items(), splits, strict=True)
         ]
         self.shares += shares
         self.gather.buckets += [
-            GatherBucket(replica, [shares[n] for n in b], config.overlap) for b in buckets
+            GatherBucket(replica, [shares[n] for n in b], config.overlap)
+            for b in into_buckets(sizes, comm.world)
         ]
-        self._layout = zlib.crc32(repr([(each.name, each.pieces) for each in shares]).encode(), self._layout)
+        self._layout = digest([self._layout, *((share.name, share.split) for share in shares)])
         return shares
+
+    def leave_whole(self, replica: Replica, parameters: Mapping[str, torch.Tensor]) -> None:
+        """Local. Every rank steps these, and so needs their whole gradients."""
+        self._enrol(replica, parameters)
+        self._undivided += parameters.values()
 
     def catch_up(self) -> None:
         """Finish the last gather, and follow parameters that a newer wrapper has taken over."""
         self.gather.finish()
         for bucket in self.gather.buckets:
-            hook = find_wrapper_hook(bucket.shares[0].parameter)
-            if hook and isinstance(hook.owner, Replica) and hook.owner.comm is self.comm:
-                bucket.replica = hook.owner
-        self._backwards = {b.replica: self._backwards.get(b.replica, 0) for b in self.gather.buckets}
-
-    def await_peers_kernels(self) -> None:
-        """A replayed step publishes nothing. Its gather ends only once every owner has stepped."""
-        if self._was_captured:
-            for device in {share.parameter.device for share in self.shares}:
-                torch.cuda.synchronize(device)
+            bucket.replica = self._replica_of(bucket.shares[0].parameter) or bucket.replica
+        replicas = [
+            *(b.replica for b in self.gather.buckets),
+            *filter(None, map(self._replica_of, self._undivided)),
+        ]
+        self._backwards = {r: self._backwards.get(r, 0) for r in replicas} or self._backwards
 
     def has_new_gradients(self) -> bool:
         """Whether a synchronised backward has run since the last step."""
@@ -85,92 +114,156 @@ class Sharding:
 
     # A step.
 
-    def begin_step(self, kind: str, rates: Sequence[str]) -> None:
+    def begin_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Collective. No rank changes its share until all are here, so a peer can read it until then."""
-        has_grad = [share.parameter.grad is not None for share in self.shares]
-        self._stepped = {share for share, has in zip(self.shares, has_grad, strict=True) if has}
-        facts = {
-            "the optimizer is": f"{kind} over {len(self.shares)} tensors (layout {self._layout:08x})",
-            "the gradients are": f"{len(self._stepped)} tensors (set {zlib.crc32(bytes(has_grad)):08x})",
-            "the learning rates are": ", ".join(rates),
-        }
-        mine = [[zlib.crc32(repr(facts).encode())], self._doubts_gradients(), self.gather.order_of_use()]
-        meet = partial(self.comm.control.all_reduce_object, _TOPIC, mine, _merge)
-        digests, doubted, self._order = loop.timed_wait("gather", meet)
-        if len(digests) > 1:
-            self._name_difference(facts)
-        if doubted:
-            self._compare_gradients()
-        self._backwards = {replica: replica.steps for replica in self._backwards}
-        self._outdate(kept=0)
-        assert self.comm.state_server is not None
-        self.comm.state_server.drop_outdated()
+        self._stepped = [share for share in self.shares if share.parameter.grad is not None]
+        changes, server = self.state.changes(optimizer.state), self.comm.state_server
+        assert server is not None
+        if self.comm.is_capturing():
+            self._prepare_for_replays()
+        inputs = StepInputs(optimizer, self._parameters, changes, self._origin(), self._backwards)
+        has_edited = self._weight_versions != versions(self._parameters.values())
+        said = self._agreement.propose(inputs, has_edited, self._doubts_gradients())
+        mine = _Intent(said, self.gather.order_of_use(), server.wanted())
+        meet = partial(self.comm.control.all_reduce_object, TOPIC, mine, _merge_intents)
+        merged = _Intent(*loop.timed_wait("gather", meet))
+        server.keep_only(merged.wanted)
+        self._agreement.conclude(inputs, merged.proposal, partial(self.state.named, optimizer.state))
+        self._ask_for_whole_gradients(optimizer)
+        self._order, self._backwards = merged.order_of_use, {r: r.steps for r in self._backwards}
+        self.state.publication.withdraw()
 
-    def end_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Collective, once this rank has stepped its share."""
+    def end_step(
+        self, state: dict[Any, State], used: Mapping[Share, State], written: WrittenGradients
+    ) -> None:
+        """Collective, once this rank has stepped. `used` has the items of state that its optimizer used."""
         _steps[self.comm], _loads[self.comm] = _steps.get(self.comm, 0) + 1, Counter()
-        self._publish(optimizer, f"step {_steps[self.comm]}")
-        self._was_captured |= (capturing := self.comm.is_capturing())
-        self.gather.start(self._order, self._stepped, may_overlap=not capturing)
+        self._loaded.clear()
+        self.gather.start(self._order, set(self._stepped), may_overlap=not self.comm.is_capturing())
+        self.tell_peers(state, used, written, self._stepped)
+        self.state.publish(f"state after step {_steps[self.comm]}")
+        if written:
+            self._show_gradients(written)
 
-    def state_replaced(self, optimizer: torch.optim.Optimizer) -> None:
+    def after_step(self) -> None:
+        """Once the step has let go of all that it was lent."""
+        self._weight_versions = versions(self._parameters.values())
+        self.state.update_aliases()
+
+    def tell_peers(
+        self,
+        state: dict[Any, State],
+        used: Mapping[Share, State],
+        written: WrittenGradients,
+        stepped: Sequence[Share],
+    ) -> None:
+        """Collective if one rank steps some tensor for all. The others learn what its entry now holds."""
+        owned, news = [share for share in stepped if not share.is_even], {}
+        if not owned:
+            return
+        for share in filter(used.__contains__, owned):
+            entry = state.get(share.parameter, {})
+            gradient = "kept" if share not in written else "cleared" if written[share] is None else "written"
+            items = describe({key: entry[key] for key in used[share]}, self.state.replaced)
+            if (described := [items, list(entry), gradient]) != self._descriptions.get(share.name):
+                news[share.name] = described
+        meet = partial(self.comm.control.all_reduce_object, TOPIC, news, operator.or_)
+        self._descriptions |= loop.timed_wait("gather", meet)
+        for share in (share for share in owned if not share.is_stepped_here):
+            assert share.split is not None
+            items, keys, gradient = self._descriptions[share.name]
+            entry = state.get(share.parameter, {})
+            outlines = from_description(items, share.split.first_rank, share.parameter.device)
+            self.state.show(share, outlines, self.state.divided_keys(share) - set(keys), entry)
+            if entry:
+                state[share.parameter] = entry
+            if gradient != "kept":
+                written[share] = None if gradient == "cleared" else values_of(share.parameter).new_empty(0)
+
+    def state_loaded(self) -> None:
         """Local. A peer that is still reading the earlier state gets that."""
+        assert self.comm.state_server is not None
         loads = _loads.setdefault(self.comm, Counter())
         loads[self._layout] += 1
-        self._outdate(kept=_KEPT_VERSIONS - 1)
-        self._publish(
-            optimizer, f"load {loads[self._layout]} of {self._layout} after {_steps.get(self.comm, 0)}"
+        self._loaded.append(f"load {loads[self._layout]} of {self._layout} after {_steps.get(self.comm, 0)}")
+        self.state.publish(self._loaded[-1])
+        self.state.forget_aliases()
+        if len(self._loaded) > _KEPT_LOADS:
+            self.comm.state_server.published.pop(self._loaded.popleft(), None)
+
+    def _enrol(self, replica: Replica, parameters: Mapping[str, torch.Tensor]) -> str:
+        """Returns the prefix that makes their names unique."""
+        prefix = "" if self._parameters.keys().isdisjoint(parameters) else f"{replica.number}:"
+        while not self._parameters.keys().isdisjoint(prefix + name for name in parameters):
+            prefix += ":"  # the module has got a new parameter in an old one's place
+        self._parameters |= {prefix + name: parameter for name, parameter in parameters.items()}
+        self._backwards.setdefault(replica, 0)
+        self._informed.clear()
+        return prefix
+
+    def _replica_of(self, parameter: torch.Tensor) -> Replica | None:
+        hook = find_wrapper_hook(parameter)
+        return (
+            hook.owner if hook and isinstance(hook.owner, Replica) and hook.owner.comm is self.comm else None
         )
 
-    def notice_replacement(self, optimizer: torch.optim.Optimizer) -> None:
-        """A script may assign `optimizer.state`, to reset it."""
-        if not self._published.is_of(optimizer.state):
-            self.state_replaced(optimizer)
+    def _ask_for_whole_gradients(self, optimizer: torch.optim.Optimizer) -> None:
+        """A captured step reads its gradients at fixed addresses, which only the gradient buffer has."""
+        for reducer in (
+            r.reducer for r in self._backwards if not r.deleted and r.reducer not in self._informed
+        ):
+            is_capturable = any(group.get("capturable") for group in optimizer.param_groups)
+            uneven = (share.parameter for share in self.shares if is_capturable or not share.is_even)
+            whole = set(map(id, (*self._undivided, *uneven)))
+            reducer.scatter.require_whole(n for n, p in enumerate(reducer.parameters) if id(p) in whole)
+            self._informed.add(reducer)
 
-    def _publish(self, optimizer: torch.optim.Optimizer, version: str) -> None:
-        assert self.comm.state_server is not None
-        self.comm.state_server.published[version] = self._published = PublishedState(optimizer, self.shares)
-        self.versions.append(version)
-        self.divided = self.shares.copy()
+    def _show_gradients(self, written: WrittenGradients) -> None:
+        """An optimizer has changed its copies of these gradients, so `.grad` must show that, as under DDP."""
+        publication, values = Publication(self.comm, "the gradients", keeps_copies=True), {}
+        for share, own in written.items():
+            assert share.split is not None and share.parameter.grad is not None
+            if own is not None:
+                flat = own.reshape(-1) if share.is_even or not own.numel() else share.split.flat(own)
+                values[share] = ShardedValue(
+                    publication, share.name, share.split, flat.to(share.parameter.grad.dtype)
+                )
+            share.parameter.grad = None
+        shares = {value.name: value.own_share(self.comm.rank) for value in values.values()}
+        publication.publish(
+            f"gradients after step {_steps[self.comm]}", shares, {v.device for v in values.values()}
+        )
+        for share, value in values.items():
+            share.parameter.grad = (
+                dtensor.distributed_like(share.parameter, value.to_write())
+                if share.is_distributed
+                else ShardedTensor.of(value)
+            )
 
-    def _outdate(self, kept: int) -> None:
-        assert self.comm.state_server is not None
-        published = self.comm.state_server.published
-        for version in self.versions:
-            if isinstance(state := published.get(version), PublishedState):
-                state.outdate(overwritten=not kept)
-        while len(self.versions) > kept:
-            published.pop(self.versions.pop(0), None)
-
-    # Each owner steps for all, so a difference between ranks would never show in the weights.
+    def _origin(self) -> dict[str, str]:
+        """How the state is divided, and where it comes from, in words that all ranks must agree on."""
+        return {
+            "the parameters are": f"{len(self._parameters)} tensors (layout {self._layout:08x})",
+            "the optimizer's state is": "newly loaded" if self._loaded else "not newly loaded",
+        }
 
     def _doubts_gradients(self) -> bool:
-        """They may not be the mean if they come from a local backward, or from a communication hook."""
-        return not self.comm.is_capturing() and (
-            not self.has_new_gradients()
-            or any(replica.has_local_gradients or _hook_is_due(replica) for replica in self._backwards)
-        )
+        """They may not be the mean if they come from a local backward."""
+        return not self.has_new_gradients() or any(replica.has_local_gradients for replica in self._backwards)
 
-    def _compare_gradients(self) -> None:
-        grads = {
-            s.name: dtensor.local(s.parameter.grad).to_dense() for s in self.shares if s in self._stepped
-        }
-        replica = next(iter(self._backwards))
-        replica.drift.check_gradients(grads, replica.steps)
+    # CUDA graphs.
 
-    def _name_difference(self, facts: Mapping[str, str]) -> None:
-        everyone = self.comm.control.all_gather_object(_TOPIC, facts)
-        subject = next(key for key in facts if len({theirs[key] for theirs in everyone}) > 1)
-        contrast = self.comm.members.contrast([theirs[subject] for theirs in everyone])
-        raise MismatchError(
-            f"with optimizer.shard all ranks must take the same step, and {subject} {contrast}"
-        )
+    def _prepare_for_replays(self) -> None:
+        if any(type(parameter.grad) is ShardedTensor for parameter in self._parameters.values()):
+            raise UnsupportedError(
+                "with optimizer.shard, this step cannot be captured in a CUDA graph without its backward. "
+                "Capture both, or set optimizer.reduce_scatter = false."
+            )
+        self.state.publication.replayed_on = {share.parameter.device for share in self.shares}
+        before_each_replay(self)
 
-
-def _hook_is_due(replica: Replica) -> bool:
-    every = replica.config.watchdog.check_weights_every
-    return replica.comm_hook is not None and every > 0 and replica.steps % every == 0
-
-
-def _merge(one: Sequence[Any], other: Sequence[Any]) -> Collection[Any]:
-    return [sorted({*one[0], *other[0]}), one[1] or other[1], min(one[2], other[2])]
+    def settle_state(self) -> None:
+        """Before a CUDA graph is captured or replayed. It is collective if the script has edited the state."""
+        if self.state.has_edits():
+            self.comm.control.all_reduce_object("an edit of the optimizer's state", 0, max)
+        self.state.write_back()

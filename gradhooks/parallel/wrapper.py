@@ -175,9 +175,7 @@ class DataParallel(DDPSurface):
 
     def check_weights(self) -> None:
         """Collective: raise `DriftError` on every rank if their trainable weights differ beyond rounding."""
-        replica = self._replica()
-        replica.await_weights()
-        replica.drift.check_now(replica.reducer.weights, replica.steps)
+        self._replica().check_weights()
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """Reduce each bucket with one of DDP's communication hooks, from the next forward on."""

@@ -141,10 +141,14 @@ class BackwardPass:
             while not self._is_final(report := self._exchange_reports()):
                 pass
             self.phase, self.report = Phase.FINISHING, report
+            if comm.state_server is not None:
+                comm.state_server.keep_only(report.wanted)
             root = next(rank for rank in range(comm.world) if rank not in report.joined)
             for number, module in self._in_order():
                 module.send_rest(report.module(number), root)
             comm.wait_all()
+            for _, module in self._in_order():
+                module.complete_reduction()
         except GradhooksError:
             if comm.waits.fault is None:  # every rank has raised it, and the loop may go on
                 comm.wait_all()
@@ -153,10 +157,8 @@ class BackwardPass:
             comm.fail(error)
             raise
         factor = comm.world / (comm.world - len(report.joined)) if divide_by_active else 1.0
-        for _, module in self._in_order():
-            module.read_counts()
-            if sets_gradients:
-                module.finish_grad_sync(factor)
+        for _, module in self._in_order() if sets_gradients else ():
+            module.finish_grad_sync(factor)
         self.phase = Phase.DONE
 
     def _exchange_reports(self) -> RankReport:
@@ -176,6 +178,7 @@ class BackwardPass:
             deleted_on_any=deleted,
             deleted_on_all=deleted,
             modules={str(number): module.report() for number, module in modules.items() if module},
+            wanted=self._comm.state_server.wanted() if self._comm.state_server else [],
             pause=self._wants_pause,
         )
         return RankReport(*self._comm.control.all_reduce_object("the end of backward", mine, merge_reports))

@@ -1,4 +1,4 @@
-"""How one module's buckets become means: by all-reduce, through a codec, or through a communication hook."""
+"""How one module's buckets become means: by a collective, through a codec, or by a communication hook."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +16,7 @@ from gradhooks.comm.stream import Channel, Work
 from gradhooks.comm.transport import Transport
 from gradhooks.hooks.comm_hooks import CommHook, GradBucket
 from gradhooks.reducer.compact_hop import compact_mean
+from gradhooks.reducer.scatter.parcel import Parcel
 
 CODEC_AND_HOOK = "a codec and a communication hook both replace the all-reduce. Use one."
 _PIECES, _LEAST_PIECE = 16, 1 << 20  # a compact hop moves at most this part of all values at once
@@ -30,7 +31,9 @@ class BucketReducer:
         parameters: Sequence[torch.Tensor],
         codec: Codec | None,
         comm_hook: CommHook | None,
+        may_scatter: bool,
     ) -> None:
+        self._may_scatter = may_scatter
         self.codec, self.comm_hook = codec, comm_hook
         self.is_plain = codec is None and comm_hook is None
         self._comm, self._channels, self._parameters = comm, channels, parameters
@@ -51,7 +54,7 @@ class BucketReducer:
     def start(
         self,
         bucket: Bucket,
-        seal: Callable[[Bucket], torch.Tensor],
+        seal: Callable[[Bucket], torch.Tensor | Parcel],
         in_backward: bool,
         timed: bool,
         captured: bool,
@@ -79,13 +82,16 @@ class BucketReducer:
     def _reduce(
         self,
         bucket: Bucket,
-        memory: torch.Tensor,
+        memory: torch.Tensor | Parcel,
         narrow: torch.dtype | None,
         busy_since: float | None,
         transport: Transport,
     ) -> float | None:
         transport.busy_since, transport.measuring = busy_since, self.measuring
         try:
+            if isinstance(memory, Parcel):
+                memory.reduce(transport)
+                return None
             if narrow is not None:
                 compact_mean(transport, memory, narrow, self._piece)
                 return None
@@ -156,6 +162,9 @@ class BucketReducer:
     def _rehearse(self, bucket: Bucket, memory: torch.Tensor, transport: Transport) -> None:
         if bucket.narrow_dtype is not None:
             compact_mean(transport, memory, bucket.narrow_dtype, self._piece)
+        if self._may_scatter:
+            values, width = as_real(memory), as_real(memory).numel() // transport.world
+            transport.reduce_scatter(values.new_empty(width), values[: width * transport.world])
         if self.codec is None:
             self._all_reduce(bucket, as_real(memory), transport)
         else:

@@ -105,7 +105,8 @@ class BufferSync:
             return
         for numbers, mine in self._flattened(buffers):
             roots = mine if self._comm.rank == root else torch.empty_like(mine)
-            self._copies.append(_Copy(numbers, mine, start_broadcast(self._comm, roots, root)))
+            start_broadcast(self._comm, roots, root)
+            self._copies.append(_Copy(numbers, mine, roots))
 
     def take_copy(self, buffers: Sequence[torch.Tensor]) -> None:
         """For a rank that runs a forward alone: adopt the copy, but undo nothing that the script has done."""

@@ -11,6 +11,7 @@ import torch
 from gradhooks._torch import dtensor
 from gradhooks._torch.autograd import identity, module_tables
 from gradhooks._torch.ddp import ignored_names, is_ignored
+from gradhooks._torch.optim import swapped_out
 from gradhooks.buckets.layout import gradient_form
 from gradhooks.buckets.shards import describe_shard
 from gradhooks.errors import UnsupportedError
@@ -141,7 +142,10 @@ class Inventory:
         return len(members) == len(self._members) and all(map(is_, members, self._members))
 
     def _addresses_now(self) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, self.parameters.values()))
+        parameters: Iterable[torch.Tensor] = self.parameters.values()
+        if swapped_out:
+            parameters = map(swapped_out.get, map(id, parameters), parameters)
+        return list(map(torch.Tensor.data_ptr, parameters))
 
     def _layouts(self) -> dict[str, tuple[Any, ...]]:
         seen: dict[tuple[Any, ...], tuple[Any, ...]] = {}  # equal ones are one object, to save memory

@@ -7,8 +7,9 @@ collective waits for a rank that is itself waiting for a peer's host, which may 
 import threading
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +17,7 @@ from gradhooks.buckets.layout import Batch, Bucket
 from gradhooks.buckets.packing import Packer
 from gradhooks.comm.waits import Waits
 from gradhooks.reducer.module_reducer import ModuleReducer
+from gradhooks.reducer.scatter.parcel import Parcel
 from gradhooks.reducer.timeline import Transfer
 from gradhooks.tracing import trace
 
@@ -30,7 +32,7 @@ class LaunchQueue:
         self, reducers: Sequence[ModuleReducer], lock: threading.RLock, waits: Waits, captured: bool
     ) -> None:
         self.sent: dict[Bucket, Transfer] = {}
-        self.sent_as_zeros: dict[Bucket, torch.Tensor] = {}  # the memory that gets the peers' sum
+        self.sent_as_zeros: dict[Bucket, Any] = {}  # the memory, or the `Parcel`, that gets the peers' sum
         self._waiting = deque((reducer, bucket) for reducer in reducers for bucket in reducer.queue)
         self._sources: dict[ModuleReducer, _Source] = {}
         self._ready: dict[Bucket, tuple[object, str]] = {}
@@ -68,7 +70,8 @@ class LaunchQueue:
                 )
                 source.packer.catch_up()
             else:
-                work = reducer.bucket_reducer.start(bucket, self._zeros, in_backward, False, self._captured)
+                zeros = partial(self._zeros, reducer)
+                work = reducer.bucket_reducer.start(bucket, zeros, in_backward, False, self._captured)
         ready, last = self._ready.get(bucket, (work.launched, bucket.plan.names[-1]))
         self.sent[bucket] = Transfer(bucket, work, ready, last, perf_counter() - began)
 
@@ -79,7 +82,15 @@ class LaunchQueue:
                 return
             self.start_grad_sync(*self._waiting.popleft(), in_backward=True)
 
-    def _zeros(self, bucket: Bucket) -> torch.Tensor:
+    def scatters(self, reducer: ModuleReducer) -> bool:
+        """A CUDA graph's replay runs no host code, so it could not make sharded gradients."""
+        return reducer.scatter.is_on and not self._captured
+
+    def _zeros(self, reducer: ModuleReducer, bucket: Bucket) -> torch.Tensor | Parcel:
         dtype, device = bucket.kind
-        self.sent_as_zeros[bucket] = torch.zeros(bucket.stop - bucket.start, dtype=dtype, device=device)
+        if self.scatters(reducer):
+            self.sent_as_zeros[bucket] = Parcel(reducer.scatter.layout_of(bucket))
+            self.sent_as_zeros[bucket].rows.zero_()
+        else:
+            self.sent_as_zeros[bucket] = torch.zeros(bucket.stop - bucket.start, dtype=dtype, device=device)
         return self.sent_as_zeros[bucket]

@@ -18,6 +18,9 @@ from gradhooks.reducer.precision import scale_all
 from gradhooks.reducer.replica import Replica
 from gradhooks.reducer.reports import ModuleReport, Weighted, from_bits, to_bits
 from gradhooks.reducer.review import Review
+from gradhooks.reducer.scatter.packing import ParcelPacker
+from gradhooks.reducer.scatter.parcel import Parcel
+from gradhooks.reducer.scatter.result import ScatteredResult
 from gradhooks.reducer.unbucketed import UnbucketedGradients
 
 
@@ -36,15 +39,18 @@ class ModuleBackward:
         review.backward_began()
         for channel in reducer.channels.values():
             channel.stream.note_producer()  # claiming may write the buffer
-        reducer.buffer.claim(reducer.layout)
+        scatters = queue.scatters(reducer)
+        (reducer.buffer.release if scatters else reducer.buffer.claim)(reducer.layout)
+        self._scattered: dict[int, torch.Tensor] | None = None  # the means, once a reduce-scatter is complete
         self._placed = PlacedGradients(reducer.shards, reducer.buffer.views)
-        spent = review.optimizer_steps > 0 and self._placed.found_views
+        spent = review.optimizer_steps > 0 and self._placed.found_means
         self.origins = [origin_of(replica, spent)] if in_backward else []
         self._narrower: Narrower | None = None
         if reducer.has_compact_hop and not review.captured:
             comm, check = replica.comm, review.inspector.check
             self._narrower = Narrower(reducer.buffer, reducer.channels, check, comm.world, comm.waits)
-        self._packer = Packer(
+        make_packer: Callable[..., Packer] = partial(ParcelPacker, reducer.scatter) if scatters else Packer
+        self._packer = make_packer(
             reducer.buffer,
             reducer.shards,
             reducer.bucket_reducer.scale,
@@ -83,6 +89,7 @@ class ModuleBackward:
         misfits = self._narrower.misfits if self._narrower else {}
         dense, sparse = self._unbucketed.find()
         self._buffers = [] if self.review.captured else replica.synced_buffers()
+        fetched, fetched_by, norm_orders = reducer.scatter.before_report()
         return ModuleReport(
             absent=to_bits(self._packer.absent, count),
             unbucketed=to_bits(dense, count),
@@ -93,6 +100,9 @@ class ModuleBackward:
             buffers=[replica.buffer_sync.announce(self._buffers)],
             origins=self.origins,
             weighted=self.weighted,
+            fetched=to_bits(fetched, len(reducer.scatter.splits)),
+            fetched_by=fetched_by,
+            norm_orders=norm_orders,
             **self.review.findings(),
         )
 
@@ -104,6 +114,8 @@ class ModuleBackward:
                 reducer.bucket_reducer.comm_hook or not self._unused.issuperset(bucket.numbers)
             ):
                 self._queue.start_grad_sync(reducer, bucket)
+        for parcel in self._parcels():  # another stream may have allocated it
+            self._packer.stream(parcel.mean.device).before_reading((parcel.mean,))
         if self._narrower:
             self._unbucketed.repair(from_bits(report.cut_off), self._narrower.misfits)
         self._unbucketed.send(from_bits(report.unbucketed), report.sparse)
@@ -115,26 +127,23 @@ class ModuleBackward:
         if self._buffers and len(report.buffers) == 1:
             self._replica.buffer_sync.send(self._buffers, root)
 
-    def read_counts(self) -> None:
-        """With all transfers waited for. Even if backward has raised, since all ranks must keep one unit."""
+    def complete_reduction(self) -> None:
+        """Collective, with all transfers waited for. It runs even if backward has raised, as the peers' does."""
         self._by_items = self._weighting.factor() if self._weighting else None
+        if isinstance(self._packer, ParcelPacker):
+            comm = self._replica.comm
+            result = ScatteredResult(comm, self._reducer, self._parcels(), self._unused)
+            result.add(self._unbucketed)
+            if self._by_items is not None:
+                result.scale(self._by_items)
+            self._scattered = result.gradients(f"gradients {comm.traffic.rounds} of {self._replica.number}")
 
     def finish_grad_sync(self, factor: float) -> None:
-        """With all transfers waited for, put each mean in `.grad`. One that no rank had stays None."""
-        reducer, unused = self._reducer, self._unused
-        parameters, views = reducer.shards, reducer.buffer.views
-        for bucket in reducer.queue if self._queue.sent_as_zeros else ():
-            if bucket in self._queue.sent_as_zeros:
-                reducer.buffer.region(bucket).copy_(self._queue.sent_as_zeros[bucket])
-        whole = self._unbucketed.results(self._base)
-        for number in [n for n in reducer.queued if n not in unused] if unused else reducer.queued:
-            parameters[number].grad = views[number]
-        for number, grad in whole.items():
-            parameters[number].grad = grad
-        by_items = self._by_items
-        if by_items is not None:
-            apart = [grad for number, grad in whole.items() if grad is not views[number]]
-            scale_all([*reducer.buffer.flat(), *apart], by_items)
+        """With the reduction complete, put each mean in `.grad`. One that no rank had stays None."""
+        parameters, by_items = self._reducer.shards, self._by_items
+        means, self._scattered = self._whole_means() if self._scattered is None else self._scattered, None
+        for number, mean in means.items():
+            parameters[number].grad = mean
         for parameter in parameters if factor != 1 and by_items is None else ():
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
@@ -154,6 +163,26 @@ class ModuleBackward:
         reducer.readiness.stop(learn=completed and measured)
         reducer.fast_paths.stop()
         self._placed.put_back()
+
+    def _parcels(self) -> list[Parcel]:
+        """Those that have been sent, if this pass scatters."""
+        if not isinstance(self._packer, ParcelPacker):
+            return []
+        parcels = self._packer.parcels | self._queue.sent_as_zeros
+        return [parcels[bucket] for bucket in self._reducer.queue if bucket in self._queue.sent]
+
+    def _whole_means(self) -> dict[int, torch.Tensor]:
+        """By parameter number, after an all-reduce. Most are views of the buffer."""
+        reducer, unused, views = self._reducer, self._unused, self._reducer.buffer.views
+        for bucket in reducer.queue if self._queue.sent_as_zeros else ():
+            if bucket in self._queue.sent_as_zeros:
+                reducer.buffer.region(bucket).copy_(self._queue.sent_as_zeros[bucket])
+        whole = self._unbucketed.results(self._base)
+        if self._by_items is not None:
+            apart = [grad for number, grad in whole.items() if grad is not views[number]]
+            scale_all([*reducer.buffer.flat(), *apart], self._by_items)
+        used = [number for number in reducer.queued if number not in unused] if unused else reducer.queued
+        return dict(zip(used, map(views.__getitem__, used), strict=True)) | whole
 
     def _arrival_clock(self) -> Callable[[], Any] | None:
         if self.review.profiled:

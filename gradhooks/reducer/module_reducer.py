@@ -28,6 +28,7 @@ from gradhooks.reducer.bucket_reducer import BucketReducer
 from gradhooks.reducer.fast_paths import FastPaths
 from gradhooks.reducer.inventory import Inventory
 from gradhooks.reducer.readiness import Participant, Readiness
+from gradhooks.reducer.scatter.policy import ScatterPolicy
 from gradhooks.strategies import ParameterInfo
 
 
@@ -53,7 +54,11 @@ class ModuleReducer:
         self._forms = gradient_forms(self.shards)
         self.channels = _connect(comm, config, inventory, self._forms)
         self.overlaps = config.overlap and all(channel.may_overlap for channel in self.channels.values())
-        self.bucket_reducer = BucketReducer(comm, self.channels, self.parameters, codec, comm_hook)
+        wants_scatter = config.optimizer.shard and config.optimizer.reduce_scatter and comm_hook is None
+        self.scatter = ScatterPolicy(comm.world, self.parameters, self._forms, codec, wants_scatter)
+        self.bucket_reducer = BucketReducer(
+            comm, self.channels, self.parameters, codec, comm_hook, self.scatter.is_possible
+        )
         streams = [self.channels[form.kind.device].stream for form in self._forms]
         self.readiness = Readiness(self.parameters, streams, owner)
         self.accumulators = Accumulators(self.parameters, [each.stream for each in self.channels.values()])
@@ -88,10 +93,10 @@ class ModuleReducer:
                 self._placement_hooks.append(parameter.register_hook(partial(dtensor.placed_like, parameter)))
         self._hook_tables = list(map(post_accumulate_hooks, self.parameters))
         self.adopt(self.planner.plan, reorder=False)
-        self.buffer, self._kept = (
-            self._kept or GradientBuffer(self.layout, self.shards, self.channels),
-            None,
-        )
+        kept, self._kept = self._kept, None
+        self.buffer = kept or GradientBuffer(self.layout, self.shards, self.channels)
+        if kept is None and not self.scatter.is_on:
+            self.buffer.claim(self.layout)
 
     def adopt(self, plan: Plan, reorder: bool) -> None:
         """Collective, between passes. Only the buckets' edges move, unless the plan needs another order."""
@@ -110,6 +115,7 @@ class ModuleReducer:
     def keep_for_replay(self) -> None:
         """A CUDA graph has recorded the buffer's addresses, and may be replayed whatever becomes of this."""
         self.planner.freeze()
+        self.scatter.require_whole(range(len(self.names)))
         self._replayed += self.buffer.memory()
 
     def look_for_checkpoints(self, roots: Collection[Node]) -> None:

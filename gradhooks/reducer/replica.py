@@ -20,6 +20,7 @@ from gradhooks.errors import GradhooksError, UnsupportedError
 from gradhooks.health.drift import DriftCheck
 from gradhooks.health.final_check import Summary
 from gradhooks.health.nonfinite import NonFiniteCheck
+from gradhooks.health.step_check import step_check_of
 from gradhooks.hooks.comm_hooks import CommHook
 from gradhooks.hooks.reduce_hooks import find_wrapper_hook
 from gradhooks.reducer.agreement import agree
@@ -87,6 +88,7 @@ class Replica:
         self.inventory: Inventory | None = None
         self.comm_hook: CommHook | None = None
         self.buffer_sync, self.drift = BufferSync(self.comm), DriftCheck(self.comm)
+        self.step_check = step_check_of(self.comm)
         self.nonfinite = NonFiniteCheck(self.comm)
         # The latest forward was outside no_sync, so the next backward is synchronised even inside.
         self.sync_pending = False
@@ -212,6 +214,12 @@ class Replica:
         self.require_agreement()
 
     # From step to step.
+
+    def check_weights(self) -> None:
+        """Collective. Raise `DriftError` on every rank if the ranks differ."""
+        self.await_weights()
+        self.drift.check_now(self.reducer.weights, self.steps)
+        self.step_check.compare_all()
 
     def await_weights_with(self, finish: Callable[[Collection[Node]], None]) -> None:
         if finish not in self._gathers:
@@ -352,14 +360,22 @@ class Replica:
             assert self.inventory is not None
             if wrapper.config.optimizer.shard and self.comm.world > 1:
                 self.comm.serve_state()
+                self._separate_buffers(wrapper, self.inventory)
             self._group.configure(self)
-            if self.comm.state_server is not None:
-                self.comm.state_server.drop_outdated()
+            self.comm.drop_unwanted_shares()
             set_gradient_dtypes(self.inventory.parameters.values(), wrapper.config.reduce_dtype is not None)
             settled = between_steps or wrapper.config.strategy.plan is not None
             also = () if settled else self._unreduced(self.inventory)
             self._rebuild(wrapper, self.inventory, self._wanted(self.inventory, also))
         self.stale = self._must_agree = False
+
+    def _separate_buffers(self, wrapper: Wrapper, inventory: Inventory) -> None:
+        """Collective. A forward begins with a broadcast of buffers, while the weights are being gathered."""
+        if wrapper.config.optimizer.overlap:
+            buffers = inventory.unnamed_buffers() if wrapper.forward_sync_buffers else []
+            if self.comm.control.all_reduce_object("wrapping a model", bool(buffers), max):
+                for device in dict.fromkeys(p.device for p in inventory.parameters.values()):
+                    self.comm.separate_broadcasts(device)
 
     def _wanted(self, inventory: Inventory, also: Collection[str] = ()) -> list[str]:
         own = ((name, p) for name, p in inventory.parameters.items() if id(p) not in self._released)

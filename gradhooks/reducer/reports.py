@@ -39,7 +39,7 @@ def _bitwise(operation: Callable[[int, int], int]) -> Callable[[Bits, Bits], Bit
     return merge
 
 
-def _union(one: list[Any], other: list[Any]) -> list[Any]:
+def union(one: list[Any], other: list[Any]) -> list[Any]:
     return sorted({*one, *other})
 
 
@@ -63,7 +63,7 @@ def _longest(one: list[int], other: list[int]) -> list[int]:
     return max(one, other, key=lambda each: (len(each), each))
 
 
-def _field_by_field(kind: type) -> Callable[[Sequence[Any], Sequence[Any]], list[Any]]:
+def field_by_field(kind: type) -> Callable[[Sequence[Any], Sequence[Any]], list[Any]]:
     merges = [annotation.__metadata__[0] for annotation in kind.__annotations__.values()]
     return lambda one, other: [merge(a, b) for merge, a, b in zip(merges, one, other, strict=True)]
 
@@ -88,44 +88,52 @@ class ModuleReport(NamedTuple):
     """For "number/dimensions" of a sparse gradient, the most entries that a rank has."""
     rows: Annotated[list[int], _largest_each]
     """For each large embedding, the most rows that a rank has taken."""
-    missed: Annotated[list[str], _union]
+    missed: Annotated[list[str], union]
     """The split embeddings that came whole on some rank."""
-    frozen: Annotated[list[int], _union]
-    buffers: Annotated[list[int], _union]
-    optimizer_steps: Annotated[list[int], _union]
-    weights: Annotated[list[int], _union]
+    frozen: Annotated[list[int], union]
+    buffers: Annotated[list[int], union]
+    optimizer_steps: Annotated[list[int], union]
+    weights: Annotated[list[int], union]
     load: Annotated[list[float] | None, merge_loads]
-    origins: Annotated[list[int], _union]
-    weighted: Annotated[list[int], _union]
+    origins: Annotated[list[int], union]
+    weighted: Annotated[list[int], union]
     """Each a `Weighted`. A rank that has joined gives none."""
     checked: Annotated[int, min]
     """The step up to which every rank knows whether its gradients were finite."""
     nonfinite: Annotated[Mapping[str, Sequence[Any]], _by_key(merge_findings)]
     """By step, a `Finding` for each in which some were not."""
+    fetched: Annotated[Bits, _bitwise(or_)]
+    """The scattered gradients that some rank has read whole since the last backward."""
+    fetched_by: Annotated[list[str], _lowest_if_any]
+    """A line of the script that did so."""
+    norm_orders: Annotated[list[float], union]
+    """Those of the norms that were asked for, and were not at hand."""
 
 
 class RankReport(NamedTuple):
     """Wrappers go by their numbers."""
 
-    failed: Annotated[list[int], _union]
+    failed: Annotated[list[int], union]
     """The ranks on which backward raised."""
     failure: Annotated[list[Any], _lowest_if_any]
     """The lowest of them, and its message."""
-    joined: Annotated[list[int], _union]
+    joined: Annotated[list[int], union]
     """The ranks that have run out of batches."""
-    captured: Annotated[list[bool], _union]
+    captured: Annotated[list[bool], union]
     order: Annotated[list[int], _longest]
     """In which some rank's backward reached the wrappers."""
-    on_any: Annotated[list[int], _union]
+    on_any: Annotated[list[int], union]
     on_all: Annotated[list[int], _intersection]
     """The wrappers that take part on any rank, and on all."""
-    stale: Annotated[list[int], _union]
+    stale: Annotated[list[int], union]
     """Those whose module has changed on some rank."""
-    copies: Annotated[list[int], _union]
+    copies: Annotated[list[int], union]
     """How many take part that have no number yet."""
-    deleted_on_any: Annotated[list[int], _union]
+    deleted_on_any: Annotated[list[int], union]
     deleted_on_all: Annotated[list[int], _intersection]
-    modules: Annotated[dict[str, Sequence[Any]], _by_key(_field_by_field(ModuleReport))]
+    modules: Annotated[dict[str, Sequence[Any]], _by_key(field_by_field(ModuleReport))]
+    wanted: Annotated[list[str], union]
+    """The keys of the published shares that some rank may still read."""
     pause: Annotated[bool, max] = False
     """Whether some rank has been told that ranks are to join or leave."""
 
@@ -133,5 +141,5 @@ class RankReport(NamedTuple):
         return ModuleReport(*self.modules[str(number)])
 
 
-merge_reports = _field_by_field(RankReport)
+merge_reports = field_by_field(RankReport)
 """Takes and gives plain sequences, as JSON does."""

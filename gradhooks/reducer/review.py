@@ -70,7 +70,7 @@ class Review:
             check.request(self._step)
 
     def _is_check_due(self) -> bool:
-        """Sharded weights come from one owner, and an early look would only hold up their gather."""
+        """A sharded optimizer compares the ranks at each step, and an early look would hold up its gather."""
         is_early = self._step in _EARLY_CHECKS and self._step < self._check_every
         return (self._step + 1) % self._check_every == 0 or (
             is_early and not self._replica.config.optimizer.shard
@@ -131,10 +131,21 @@ class Review:
             self._review_optimizer_steps()
             if min(report.optimizer_steps):  # ranks may hold different numbers of optimizers
                 replica.drift.harmless_counts = report.optimizer_steps
+        if reducer.scatter.is_possible:
+            self._review_reads(report)
         if measured and not replica.drop_long_frozen(bool(self._frozen)):
             self._plan(report)
         if self.inspector.check:
             self._review_nonfinite(report)
+
+    def _review_reads(self, report: ModuleReport) -> None:
+        reducer, log = self._reducer, self._replica.log
+        log.scattering(self._step, reducer.scatter.is_on)
+        if fallback := reducer.scatter.review(
+            from_bits(report.fetched), report.fetched_by, report.norm_orders
+        ):
+            names = [reducer.names[number] for number in fallback.numbers]
+            log.read_often(names, fallback.line, all_reduces=not reducer.scatter.is_on)
 
     def _review_nonfinite(self, report: ModuleReport) -> None:
         check, raises = self._replica.nonfinite, self._on_nonfinite == "error"

@@ -9,7 +9,7 @@ from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.stream import Channel
 from gradhooks.config import Config, to_dict
 from gradhooks.health.nonfinite import describe
-from gradhooks.plan import Plan
+from gradhooks.plan import Plan, summarize
 from gradhooks.reducer import loop
 from gradhooks.reducer.timeline import Timeline
 from gradhooks.telemetry import Recorder
@@ -26,7 +26,8 @@ class RunLog:
         self._config: Config | None = None
         self._plans, self._read_at = 0, 0.0
         self._latest: list[tuple[Plan, int]] = []  # the plan in use and the two before, with their numbers
-        self._has_warned = False
+        self._has_warned = self._scatters = False
+        self._readers: set[tuple[str, bool]] = set()
         self.recorder: Recorder
         self.timeline: Timeline
 
@@ -81,6 +82,27 @@ class RunLog:
         elif self._comm.rank == 0:
             way_out = 'To stop at such a step, set watchdog.on_nonfinite = "error".'
             report("warning", f"{describe(record)} {way_out}", record["ranks"])
+
+    def scattering(self, step: int, is_on: bool) -> None:
+        """Whether this step has reduce-scattered. Only changes are recorded."""
+        if is_on != self._scatters:
+            self._scatters = is_on
+            self.recorder.emit({"kind": "scatter", "model": self._model, "step": step, "on": is_on})
+
+    def read_often(self, names: list[str], line: str, all_reduces: bool) -> None:
+        """The loop keeps reading these scattered gradients whole. Each line is named once."""
+        if self._comm.rank == 0 and (line, all_reduces) not in self._readers:
+            self._readers.add((line, all_reduces))
+            cure = (
+                "Gradients are all-reduced from now on, which with optimizer.shard sends half as much again"
+                if all_reduces
+                else "From now on every rank gathers those as backward ends"
+            )
+            report(
+                "warning",
+                f"the loop keeps needing the whole gradient of {summarize(names)}. The cause is {line}. "
+                f"{cure}. Norms, clipping, GradScaler and zero_grad() cost nothing of the kind.",
+            )
 
     def wants_details(self, step: int) -> bool:
         """Timing a bucket costs a device four events. The sampled steps are among those that go to disk."""

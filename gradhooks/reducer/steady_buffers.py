@@ -13,6 +13,7 @@ import torch
 from gradhooks._torch.autograd import flatten, foreach_copy, unflatten
 from gradhooks.comm.broadcast import CHUNK_BYTES, chunks
 from gradhooks.comm.communicator import Communicator
+from gradhooks.comm.stream import Work
 from gradhooks.comm.transport import Transport
 
 _dtype_and_shape = attrgetter("dtype", "shape")
@@ -61,8 +62,7 @@ class SteadyBuffers:
         is_root = self._comm.rank == 0
         if is_root:
             self.take_values()
-        self.start_broadcast(0)
-        self._comm.wait_all()
+        self._comm.wait_for([self.start_broadcast(0)])
         for chunk in () if is_root else self.chunks:
             foreach_copy(chunk.aliases, chunk.root_views)
 
@@ -70,7 +70,7 @@ class SteadyBuffers:
         for chunk in self.chunks:
             foreach_copy(chunk.my_views, chunk.aliases)
 
-    def start_broadcast(self, root: int) -> None:
+    def start_broadcast(self, root: int) -> Work:
         """Collective. Once the caller has waited, the other ranks' `roots` hold the root's `mine`."""
         flats = [chunk.mine if self._comm.rank == root else chunk.roots for chunk in self.chunks]
 
@@ -79,4 +79,4 @@ class SteadyBuffers:
                 transport.broadcast(flat, root)
 
         label = f"rank {self._comm.members[root]}'s weights or buffers"
-        self._comm.broadcast_channel(self._device, 0).submit(send, label)
+        return self._comm.broadcast_channel(self._device, 0).submit(send, label)

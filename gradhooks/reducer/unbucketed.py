@@ -82,6 +82,11 @@ class UnbucketedGradients:
         """Every rank gives as many."""
         self._rows.append((number, self._gather(f"the rows of {self._reducer.names[number]}", ids, rows)))
 
+    def take_rows(self) -> list[tuple[int, _Pair]]:
+        """Each table's number, with all ranks' ids and rows. `results` then leaves them out."""
+        rows, self._rows = self._rows, []
+        return rows
+
     def results(self, base: Callable[[int, bool], torch.Tensor | None]) -> dict[int, torch.Tensor]:
         """Each one's whole gradient. `base(number, dense)` gives the tensor to add to, if any."""
         whole: dict[int, torch.Tensor] = {}
@@ -94,7 +99,7 @@ class UnbucketedGradients:
         for number, (ids, rows) in self._rows:
             target = whole[number] if number in whole else base(number, True)
             assert target is not None
-            whole[number] = _add_rows(target, ids, rows)
+            whole[number] = add_rows(target, ids, rows)
         for number, (indices, values) in self._sparse:
             real, shape = indices[:, 0] >= 0, self._reducer.shards[number].shape
             part = torch.sparse_coo_tensor(
@@ -170,7 +175,7 @@ class UnbucketedGradients:
         self._index += 1
 
 
-def _add_rows(table: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+def add_rows(table: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """In a fixed order, so that every rank gets the same bits. CUDA's index_add_ uses atomics."""
     return (
         table.index_put_((ids,), rows, accumulate=True) if table.is_cuda else table.index_add_(0, ids, rows)

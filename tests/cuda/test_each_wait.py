@@ -107,7 +107,7 @@ def _reads_a_peers_state(rank, world, drops):
     optimizer, original = torch.optim.Adam(model.parameters()), torch.cuda.Stream.wait_event
 
     def unless_dropped(*args):
-        if not (drops and sys._getframe(1).f_code.co_filename.endswith("published.py")):
+        if not (drops and sys._getframe(1).f_code.co_filename.endswith("publication.py")):
             original(*args)
 
     with mock.patch.object(torch.cuda.Stream, "wait_event", unless_dropped):

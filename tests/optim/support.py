@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import gradhooks
+from gradhooks.sharded.tensor import ShardedTensor
 
 SHARD = {"optimizer": {"shard": True}}
 OVERLAP = {"optimizer": {"shard": True, "overlap": True}}
@@ -91,5 +92,7 @@ def adamw(net, **options):
 
 
 def state_bytes(optimizer):
+    """What this rank holds."""
     values = [value for state in optimizer.state.values() for value in state.values()]
+    values = [each.value.share if type(each) is ShardedTensor else each for each in values]
     return sum(value.untyped_storage().nbytes() for value in values if value.dim())

@@ -96,8 +96,10 @@ def makes_state_alone(rank, world):
     pair = Pair(rank, world, "cpu", adamw)
     if rank == 0:
         with pytest.raises(gradhooks.MismatchError, match="rank 1 does not hold its share"):
-            get_state_dict(pair.model, pair.optimizer)
+            torch.save(get_state_dict(pair.model, pair.optimizer), io.BytesIO())
     dist.barrier()
+    with pytest.raises(gradhooks.MismatchError, match="state is newly loaded on rank 0, but not"):
+        pair.train(1)
 
 
 def test_state_that_one_rank_makes_before_the_first_step_is_no_checkpoint(run):
@@ -120,7 +122,7 @@ def a_stranger_asks(rank, world):
     server = pair.model._replica().comm.state_server
     [version], (host, port, token) = list(server.published)[-1:], server._peers[rank]
     with socket.create_connection((host, port)) as connection:
-        connection.sendall(f'{"0" * len(token)}["{version}", true, [0, 0]]\n'.encode())
+        connection.sendall(f'{"0" * len(token)}["{version}", {{}}, [0, 0, 0]]\n'.encode())
         assert connection.recv(1) == b""
     pair.check_state()
 
@@ -130,12 +132,12 @@ def test_a_request_without_the_token_gets_nothing(run):
 
 
 def count_fetches():
-    """Whether each read from a peer from now on asks for values."""
+    """The keys of all reads from a peer from now on."""
     asked, read = [], StateServer.read
 
-    def counting(self, rank, key, question):
-        asked.append(question)
-        return read(self, rank, key, question)
+    def counting(self, rank, key, *rest):
+        asked.append(key)
+        return read(self, rank, key, *rest)
 
     StateServer.read = counting
     return asked, lambda: setattr(StateServer, "read", read)
@@ -148,7 +150,7 @@ def save(rank, world, device, folder, kind):
     dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder / "dcp")
     dcp.save({"optimizer": pair.optimizer}, checkpoint_id=folder / "stateful")
     restore()
-    assert asked and not any(asked)
+    assert not asked
     future = dcp.async_save({"optimizer": state}, checkpoint_id=folder / "async") if device == "cpu" else None
     if future:
         future.result()
@@ -185,7 +187,7 @@ def resume(rank, world, device, folder, kind, config):
             pair.model, pair.optimizer, model_state_dict=dict(weights), optim_state_dict=state["optimizer"]
         )
         restore()
-        assert not any(asked)
+        assert not asked
         pair.train(2).check()
         pair.check_state()
 

@@ -1,7 +1,6 @@
 """`optimizer.shard`: the user's optimizer steps a share, and ends with the unsharded weights."""
 
 import copy
-import random
 from functools import partial
 
 import pytest
@@ -11,9 +10,6 @@ from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import gradhooks
-from gradhooks.bench import workloads
-from gradhooks.optim.partition import Partition, Size, into_buckets
-from gradhooks.optim.share import size_of
 from tests.optim.support import OVERLAP, SHARD, Pair, adamw, assert_same, batch, make_net, state_bytes
 from tests.ranks import Ranks
 
@@ -158,39 +154,6 @@ def held_state(rank, world, device):
 @pytest.mark.parametrize("world", [2, 3])
 def test_no_rank_holds_much_more_than_its_part_even_just_after_a_load(run_on, world):
     assert max(map(max, run_on(world, held_state))) <= 1.1 / world
-
-
-def loads(sizes, world):
-    partition, held = Partition(world, first=5), [0.0] * world
-    for bucket in into_buckets(sizes, world):
-        for place, pieces in zip(bucket, partition.split([sizes[n] for n in bucket]), strict=True):
-            assert [p.start for p in pieces] == [0, *(p.start + p.rows for p in pieces[:-1])]
-            assert sum(p.rows for p in pieces) == sizes[place].rows
-            assert len({p.rank for p in pieces}) == len(pieces)
-            for piece in pieces:
-                held[piece.rank] += piece.rows * sizes[place].nbytes / sizes[place].rows
-    return held
-
-
-@pytest.mark.parametrize("workload", ["gpt2", "resnet18", "tensors"])
-def test_real_models_balance_on_many_ranks(workload):
-    with torch.device("meta"):
-        sizes = list(map(size_of, workloads.build(workload).parameters()))
-    for world in (2, 3, 8, 64, 512 if workload == "gpt2" else 128):
-        held = loads(sizes, world)
-        assert max(held) <= 1.1 * sum(held) / world
-
-
-def test_random_shapes_are_covered_once_and_balanced_to_a_row():
-    rng = random.Random(0)
-    for _ in range(300):
-        shapes = [(rng.randint(1, 3000), 4 << rng.randint(0, 12)) for _ in range(rng.randint(1, 30))]
-        sizes, world = (
-            [Size(rows * width, rows, rng.random() < 0.2) for rows, width in shapes],
-            rng.randint(2, 9),
-        )
-        held = loads(sizes, world)
-        assert max(held) <= 1.05 * sum(held) / world + 2 * max(width for _, width in shapes)
 
 
 class Lion(torch.optim.Optimizer):

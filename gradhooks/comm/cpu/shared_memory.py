@@ -25,7 +25,7 @@ import torch
 
 from gradhooks._torch.autograd import foreach_copy, unflatten
 from gradhooks.comm.cpu.arena import DIRECTORY, Arena, map_peer
-from gradhooks.comm.transport import POLL_SECONDS, ConnectionLost, Transport
+from gradhooks.comm.transport import POLL_SECONDS, ConnectionLost, Transport, add_up
 
 _SIGNAL = struct.Struct("qqd")  # the sender's place on its host, and a `Signal`. A pipe keeps it in one piece
 _PRIVATE = -1  # in place of an offset: this rank's tensor is not in its arena
@@ -169,13 +169,8 @@ class SharedMemory(Transport):
     def all_reduce(self, tensor: torch.Tensor) -> None:
         if not tensor.numel():
             return
-        flat = shared = tensor.view(-1)
-        if self._host.arena.offset(flat) is None:
-            staging = self._shared(flat.numel(), flat.dtype, scratch=True)
-            shared = flat if staging is None else staging.copy_(flat)
-        offset = self._host.arena.offset(shared)
-        busy_since = (self._one_host and self._host.is_crowded() and self.busy_since) or 0.0
-        signals = self._host.exchange(Signal(_PRIVATE if offset is None else offset, busy_since))
+        flat = tensor.view(-1)
+        shared, signals = self._show(flat)
         if any(signal.offset == _PRIVATE for signal in signals):
             self._sum_through_sockets(shared)
         else:
@@ -184,8 +179,24 @@ class SharedMemory(Transport):
         if shared is not flat:
             flat.copy_(shared)
 
+    def reduce_scatter(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
+        """Between hosts, an all-reduce sends the fewest bytes, since each host adds up its ranks first."""
+        if not self._one_host or not tensor.numel():
+            self.all_reduce(tensor)
+            out.copy_(tensor.view(self.world, len(out))[self.rank])
+            return
+        shared, signals = self._show(tensor.view(-1))
+        if any(signal.offset == _PRIVATE for signal in signals):
+            self._everyone.reduce_scatter(out, shared)
+        else:
+            add_up([copy.view(self.world, -1)[self.rank] for copy in self._host.copies(shared, signals)], out)
+            self._host.exchange(Signal())
+
     def all_gather(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
         self._everyone.all_gather(out, tensor)
+
+    def all_gather_in_place(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.all_gather_uneven([[rows[rank] for rows in tensors] for rank in range(self.world)])
 
     def all_gather_uneven(self, parts: Sequence[list[torch.Tensor]]) -> None:
         """On one host, each rank shows its part to the others a piece at a time, in two trays by turns."""
@@ -222,6 +233,15 @@ class SharedMemory(Transport):
     def close(self) -> None:
         self._host.close()
         self._trays = []
+
+    def _show(self, flat: torch.Tensor) -> tuple[torch.Tensor, list[Signal]]:
+        """Tell the neighbours where these values are. Returns that tensor, and all the host's signals."""
+        if self._host.arena.offset(flat) is None:
+            staging = self._shared(flat.numel(), flat.dtype, scratch=True)
+            flat = flat if staging is None else staging.copy_(flat)
+        offset = self._host.arena.offset(flat)
+        busy_since = (self._one_host and self._host.is_crowded() and self.busy_since) or 0.0
+        return flat, self._host.exchange(Signal(_PRIVATE if offset is None else offset, busy_since))
 
     def _my_slice(self, numel: int, excused: int | None = None) -> tuple[int, int]:
         """Hosts may have unequal numbers of ranks. Those past the smallest host's count take nothing."""

@@ -130,7 +130,8 @@ class Table:
 
     def may_write_slot(self) -> bool:
         """Whether a dense part can be computed straight into its bucket, which a compact one cannot take."""
-        return self.has_room() and self._bucket is not None and not self._bucket.plan.compact
+        has_slot = self._packer is not None and self._packer.has_slots
+        return has_slot and self.has_room() and self._bucket is not None and not self._bucket.plan.compact
 
     def open_slot(self) -> tuple[torch.Tensor, int, float]:
         """To write a dense part directly: the slot, and the factors for its contents and for the part."""

@@ -64,6 +64,27 @@ class Tcp(Transport):
         if tensor.numel():
             self._swap(_memory(out), [_memory(tensor)] * self.world)
 
+    def reduce_scatter(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
+        """This rank's part is summed piece by piece as it arrives, so no second copy of it is needed."""
+        if not tensor.numel():
+            return
+        outgoing, inboxes = self._parts(_memory(tensor)), self._inboxes_for(out.dtype)
+        for rank, peer in self._peers.items():
+            peer.send(outgoing[rank])
+        out.copy_(tensor.view(self.world, -1)[self.rank])
+        for piece in out.split(inboxes[0][0].numel()):
+            self._add_incoming(piece, inboxes)
+        self._mesh.wait()
+
+    def all_gather_in_place(self, tensors: Sequence[torch.Tensor]) -> None:
+        """All are under way at once, so the link does not idle between them."""
+        for tensor in tensors:
+            rows = self._parts(_memory(tensor))
+            for rank, peer in self._peers.items():
+                peer.send(rows[self.rank])
+                peer.expect(rows[rank])
+        self._mesh.wait()
+
     def all_gather_uneven(self, parts: Sequence[list[torch.Tensor]]) -> None:
         """Large tensors are sent from where they lie, and received in place. The rest travel packed."""
         packed = []

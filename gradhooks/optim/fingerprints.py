@@ -1,0 +1,76 @@
+"""One number for each tensor that goes into a step, which is equal on ranks whose tensors are."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from gradhooks._torch import dtensor
+from gradhooks._torch.autograd import foreach_norm
+from gradhooks.health.step_check import Numbers
+from gradhooks.optim.share import values_of
+from gradhooks.sharded.edits import Edits
+from gradhooks.sharded.tensor import plain, value_of
+
+_SAMPLED_VALUES = 16 << 20  # of all weights together, in a step before which no edit has been seen
+
+
+def of_tensors(what: str, tensors: Mapping[str, Any]) -> Iterator[Numbers]:
+    """Of a tensor that is still sharded, only the edits can differ, so its number is their factor."""
+    factors: dict[str, torch.Tensor] = {}
+    known: dict[tuple[Edits, torch.device], torch.Tensor] = {}
+    wholes = {}
+    for name, tensor in tensors.items():
+        if (value := value_of(tensor)) is not None:
+            if (key := (value.edits, value.device)) not in known:
+                known[key] = torch.ones((), dtype=torch.float32, device=value.device).mul_(value.edits.factor)
+            factors[name] = known[key]
+        elif isinstance(tensor, torch.Tensor):
+            whole = plain(dtensor.local(tensor)).detach()
+            wholes[name] = whole.coalesce().values() if whole.is_sparse else whole
+    for names, group in _by_kind(factors):
+        yield Numbers(what, names, group[0].repeat(len(names)) if len(known) == 1 else torch.stack(group))
+    yield from _norms(what, wholes, signed=True)
+
+
+def of_weights(parameters: Mapping[str, torch.Tensor], in_full: bool) -> Iterator[Numbers]:
+    """To read all weights in every step would take too long, so a large tensor is judged by its beginning."""
+    most = sys.maxsize if in_full else _SAMPLED_VALUES // max(len(parameters), 1)
+    weights = {name: values_of(parameter) for name, parameter in parameters.items()}
+    for name, values in weights.items():
+        if values.numel() > most and type(values) is torch.Tensor and 0 not in values.stride():
+            weights[name] = values.as_strided((most,), (1,))
+    return _norms("the weight {}", weights, signed=in_full)
+
+
+def of_scalars(what: str, values: Mapping[str, Any]) -> Iterator[Numbers]:
+    """Those that are numbers, or ordinary tensors with one value."""
+    tensors = {name: v for name, v in values.items() if type(v) is torch.Tensor and v.numel() == 1}
+    for names, group in _by_kind(tensors):
+        yield Numbers(what, names, torch.stack([each.view(()) if each.dim() else each for each in group]))
+    if numbers := {name: value for name, value in values.items() if isinstance(value, int | float)}:
+        yield Numbers(
+            what, list(numbers), torch.tensor(list(numbers.values()), dtype=torch.float64, device="cpu")
+        )
+
+
+def _norms(what: str, tensors: Mapping[str, torch.Tensor], signed: bool) -> Iterator[Numbers]:
+    """Each tensor's norm. If it is to be `signed`, half of its first value is added to that."""
+    readable = {name: each for name, each in tensors.items() if type(each) is torch.Tensor and each.numel()}
+    for names, group in _by_kind(readable):
+        if not (group[0].is_floating_point() or group[0].is_complex()) or group[0].itemsize < 2:
+            group = [tensor.float() for tensor in group]
+        wide = torch.promote_types(group[0].dtype, torch.float32)
+        numbers = torch.stack(list(foreach_norm(group, ord=2, dtype=wide)))
+        if signed:
+            numbers.add_(torch.stack([tensor.as_strided((), ()) for tensor in group]).real, alpha=0.5)
+        yield Numbers(what, names, numbers)
+
+
+def _by_kind(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[list[str], list[torch.Tensor]]]:
+    kinds: dict[object, dict[str, torch.Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        kinds[tensor.dtype, tensor.device][name] = tensor
+    return ((list(each), list(each.values())) for each in kinds.values())

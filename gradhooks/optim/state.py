@@ -1,0 +1,297 @@
+"""What `optimizer.state` holds between steps, and what the optimizer is given in its place during one.
+
+Between steps, each tensor that is divided among the ranks is a `ShardedTensor`, so the script may read, edit,
+replace or delete any entry. For a step, the optimizer is lent this rank's share of whatever is there. A whole
+tensor that the optimizer never asks for, such as Lookahead's slow weights, is left as it is.
+"""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from gradhooks._torch import dtensor
+from gradhooks.comm.communicator import Communicator
+from gradhooks.errors import UnsupportedError
+from gradhooks.optim.entries import (
+    Outline,
+    Path,
+    Unavailable,
+    WatchedState,
+    is_plain_data,
+    leaf_at,
+    map_leaves,
+)
+from gradhooks.optim.memory import is_dense
+from gradhooks.optim.share import Share, State
+from gradhooks.sharded.edits import UNEDITED
+from gradhooks.sharded.publication import Publication
+from gradhooks.sharded.split import Split, owned_by
+from gradhooks.sharded.tensor import ShardedTensor, value_of
+from gradhooks.sharded.value import ShardedValue, edited_shares, fetch_to_host
+
+
+@dataclass(slots=True, eq=False)
+class _Part:
+    """One divided tensor."""
+
+    value: ShardedValue
+    own: torch.Tensor  # this rank's share, in the shape that the optimizer knows
+    flat: torch.Tensor  # the same memory, as it is published
+
+
+class Loan(NamedTuple):
+    """One parameter's state during a step."""
+
+    state: State  # what the optimizer sees
+    lent: State  # what that held at first
+    wholes: set[Any]  # the keys whose tensors were cut from whole ones
+
+
+class _Alias(NamedTuple):
+    """The memory of a whole tensor that has just been divided, which the script may still hold."""
+
+    value: ShardedValue
+    storage: "weakref.ref[torch.UntypedStorage]"
+    offset: int
+    strides: tuple[int, ...]
+
+
+class StateShares(Publication):
+    def __init__(self, comm: Communicator) -> None:
+        super().__init__(comm, "the optimizer's state", keeps_copies=False)
+        self.replayed_on: set[torch.device] = set()  # the devices on which a CUDA graph steps the optimizer
+
+    def before_fetching(self, names: object) -> None:
+        """A replayed step publishes nothing. Its gather ends only once every rank has stepped."""
+        for device in self.replayed_on:
+            torch.cuda.synchronize(device)
+
+
+class DividedState:
+    """Of one optimizer's parameters in one process group."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm, self.publication = comm, StateShares(comm)
+        self._parts: dict[Share, dict[Path, _Part]] = {}
+        self._aliases: list[_Alias] = []
+        self.replaced: set[str] = set()  # the tensors that the running step has made anew, by name
+
+    def start_again(self) -> None:
+        """Before a load. Tensors that the script has kept still read as the earlier state."""
+        self.publication, self._parts = StateShares(self._comm), {}
+
+    def publish(self, key: str) -> None:
+        parts = [part for parts in self._parts.values() for part in parts.values()]
+        shares = {part.value.name: part.flat for part in parts}
+        self.publication.publish(key, shares, {part.value.device for part in parts})
+
+    # Before a step.
+
+    def changes(self, state: dict[Any, State]) -> dict[str, Any]:
+        """By name: what the script has put in the place of a divided tensor, or made of it. None if nothing.
+
+        A tensor that has left its place, and that the script still holds, is fetched while it can be.
+        """
+        changed: dict[str, Any] = {}
+        for share, parts in self._parts.items():
+            entry, departed = state.get(share.parameter), []
+            for path, part in parts.items():
+                leaf, value = leaf_at(entry, path), part.value
+                is_in_place = type(leaf) is ShardedTensor and leaf.value is value
+                if not is_in_place or value.publication not in (
+                    self.publication,
+                    None,
+                ):  # another has stepped it
+                    departed.append(path)
+                elif value.edits is UNEDITED and (value.whole is None or not value.is_overwritten()):
+                    continue
+                changed[value.name] = leaf
+            part = value = None  # type: ignore[assignment]
+            for reference in [weakref.ref(parts.pop(path).value) for path in departed]:
+                if (held := reference()) is not None:
+                    held.let_go()
+        return changed
+
+    def named(self, state: dict[Any, State]) -> dict[str, Any]:
+        """What stands in the place of each divided tensor."""
+        return {
+            part.value.name: leaf_at(state.get(share.parameter), path)
+            for share, parts in self._parts.items()
+            for path, part in parts.items()
+        }
+
+    # During a step, once no peer is reading the shares.
+
+    def lend(self, share: Share, entry: State) -> Loan:
+        parts, lent, wholes = self._parts.get(share, {}), {}, set[Any]()
+
+        def own(path: Path, leaf: Any) -> Any:
+            part = parts.get(path)
+            if part is not None and value_of(leaf) is part.value:
+                return part.own if part.value.edits is UNEDITED else self._edited(part)
+            if isinstance(leaf, Unavailable):
+                return leaf.own
+            if not isinstance(leaf, torch.Tensor) or (share.is_even and leaf.numel() == 1):
+                return leaf
+            wholes.add(path[0])
+            whole = leaf.value.to_write() if type(leaf) is ShardedTensor else dtensor.local(leaf)
+            return self._own_part(share, whole.detach())
+
+        for key, item in entry.items():
+            lent[key] = map_leaves(own, item, (key,))
+        return Loan(WatchedState(lent) if wholes else lent.copy(), lent, wholes)
+
+    def take_back(self, share: Share, loan: Loan, entry: State) -> State:
+        """Bring `entry` up to what the optimizer has done. Returns the items that it has used."""
+        is_watched = isinstance(loan.state, WatchedState)
+        unused = loan.wholes - loan.state.used if isinstance(loan.state, WatchedState) else ()
+        used = (
+            {key: item for key, item in dict.items(loan.state) if key not in unused}
+            if is_watched
+            else loan.state
+        )
+        self.show(share, used, loan.lent.keys() - dict.keys(loan.state), entry, loan)
+        return used
+
+    def show(self, share: Share, items: State, removed: Any, entry: State, loan: Loan | None = None) -> None:
+        """Put these items of the optimizer's into `entry`, as the script is to see them.
+
+        On a rank that does not own the parameter, an `Outline` stands for each tensor.
+        """
+        parts = self._parts.setdefault(share, {})
+
+        def shown(path: Path, leaf: Any) -> Any:
+            part = parts.get(path)
+            if (
+                part is not None
+                and part.own is leaf
+                and part.value.whole is None
+                and part.value.edits is UNEDITED
+            ):
+                return leaf_at(entry, path)
+            if isinstance(leaf, Outline):
+                return self.divide(
+                    share, path, leaf.split, leaf.empty(), None if leaf.is_new else leaf_at(entry, path)
+                )
+            if not isinstance(leaf, torch.Tensor):
+                return leaf if is_plain_data(leaf) else Unavailable(share.name, leaf)
+            if (split := self._split_of(share, leaf)) is None:
+                return leaf
+            own = leaf.detach().to_dense() if leaf.is_sparse or leaf.requires_grad else leaf
+            if (loan and path[0] in loan.wholes) or not (
+                own.is_contiguous() if share.is_even else own.stride() == split.strides
+            ):
+                own = own.clone(memory_format=torch.contiguous_format if share.is_even else None)
+            is_new = loan is None or leaf is not leaf_at(loan.lent, path)
+            return self.divide(share, path, split, own, None if is_new else leaf_at(entry, path))
+
+        for key, item in items.items():
+            entry[key] = map_leaves(shown, item, (key,))
+        for key in removed:
+            entry.pop(key, None)
+            for path in [path for path in parts if path[0] == key]:
+                self._expire(parts.pop(path).value)
+
+    def divide(self, share: Share, path: Path, split: Split, own: torch.Tensor, before: Any) -> ShardedTensor:
+        """A tensor that reads as the whole, of which this rank has `own`. It is `before`, if that can be."""
+        parts, flat = self._parts.setdefault(share, {}), own.as_strided((own.numel(),), (1,))
+        name, earlier = f"{share.name}/{'/'.join(map(str, path))}", parts.get(path)
+        is_same = type(before) is ShardedTensor and (before.dtype, before.device) == (own.dtype, own.device)
+        if is_same and before.value.split == split and (before.value.publication in (None, self.publication)):
+            tensor, whole = before, before.value.whole
+            tensor.value.restart(self.publication, flat)
+            tensor.value.name, tensor.value.norms = name, None
+        else:
+            tensor = ShardedTensor.of(ShardedValue(self.publication, name, split, flat))
+            whole = before.value.whole if type(before) is ShardedTensor else before
+            if earlier is not None:
+                self._expire(earlier.value)
+            if before is None:
+                self.replaced.add(name)
+        form = torch.strided, split.shape, own.dtype, own.device
+        if type(whole) is torch.Tensor and (whole.layout, whole.shape, whole.dtype, whole.device) == form:
+            storage = weakref.ref(whole.untyped_storage())
+            self._aliases.append(_Alias(tensor.value, storage, int(whole.storage_offset()), whole.stride()))
+        parts[path] = _Part(tensor.value, own, flat)
+        return tensor
+
+    # After a step.
+
+    def update_aliases(self) -> None:
+        """Under DDP, the step would have changed a whole tensor that the script still holds. So fetch it."""
+        aliases, self._aliases, self.replaced = self._aliases, [], set()
+        for value, reference, offset, strides in aliases:
+            if (storage := reference()) is not None:
+                whole = torch.empty(0, dtype=value.dtype, device=value.device)
+                whole.set_(storage, offset, value.split.shape, strides).copy_(fetch_to_host([value])[0])
+                value.whole = whole
+                value.to_alias()
+
+    def forget_aliases(self) -> None:
+        self._aliases = []
+
+    def write_back(self) -> None:
+        """Between two replays of a CUDA graph, which steps the shares in place: put the edits into those."""
+        for part in self._touched():
+            value = part.value
+            if value.is_overwritten():
+                part.flat.copy_(value.split.share_of(value.to_read(), self._comm.rank))
+            elif value.edits is not UNEDITED:
+                part.flat.copy_(edited_shares([value], self._comm.rank)[0])
+            value.restart(self.publication, part.flat)
+
+    def has_edits(self) -> bool:
+        return any(p.value.edits is not UNEDITED or p.value.is_overwritten() for p in self._touched())
+
+    def divided_keys(self, share: Share) -> set[Any]:
+        return {path[0] for path in self._parts.get(share, ())}
+
+    def _touched(self) -> Iterator[_Part]:
+        """The parts that the script has edited, or of which a whole copy is kept."""
+        for parts in self._parts.values():
+            yield from (
+                p for p in parts.values() if p.value.whole is not None or p.value.edits is not UNEDITED
+            )
+
+    def _expire(self, value: ShardedValue) -> None:
+        """The optimizer has replaced or deleted this tensor. If the script still holds it, a read raises."""
+        if value.needs_peers:
+            value.publication = Publication(self._comm, "an earlier step's state", keeps_copies=False)
+        else:
+            value.let_go()
+
+    def _edited(self, part: _Part) -> torch.Tensor:
+        [flat] = edited_shares([part.value], self._comm.rank)
+        return flat.as_strided(part.own.shape, part.own.stride())
+
+    def _own_part(self, share: Share, whole: torch.Tensor) -> torch.Tensor:
+        assert share.split is not None
+        if share.is_even and whole.shape != share.split.shape:
+            return whole  # it is no concern of ours, unless the optimizer uses it
+        own = share.part_of(whole.to_dense())
+        return own.float() if share.has_master and own.is_floating_point() and own.itemsize < 4 else own
+
+    def _split_of(self, share: Share, tensor: torch.Tensor) -> Split | None:
+        """That of a tensor which the optimizer has made, or None for a counter that all ranks have alike."""
+        if not share.is_even:
+            like = (
+                torch.empty(tensor.shape, device="meta")
+                if tensor.is_sparse or not is_dense(tensor)
+                else tensor
+            )
+            return owned_by(share.rank, tensor.shape, like.stride())
+        if tensor.shape == share.shape:
+            return share.split
+        if tensor.numel() != 1:
+            raise wrong_shape(share, tensor)
+        return None
+
+
+def wrong_shape(share: Share, tensor: torch.Tensor) -> UnsupportedError:
+    return UnsupportedError(
+        f"optimizer.shard cannot divide the state of {share.name!r}, which has a tensor of shape "
+        f"{tuple(tensor.shape)}. It belongs to another model, or the optimizer does not work value by value."
+    )

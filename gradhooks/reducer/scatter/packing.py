@@ -1,0 +1,115 @@
+"""One backward pass's copies from `.grad` into parcels. There is no gradient buffer.
+
+Autograd's own tensors are held until their bucket is full. Its parcel is then made, sent and freed.
+"""
+
+from collections.abc import Mapping, Sequence
+from time import thread_time
+
+import torch
+
+from gradhooks._torch.autograd import chunk_cat
+from gradhooks.buckets.buffer import GradientBuffer
+from gradhooks.buckets.inspection import Inspector
+from gradhooks.buckets.layout import Batch, Bucket
+from gradhooks.buckets.narrowing import Narrower, limit_magnitude
+from gradhooks.buckets.packing import Packer
+from gradhooks.comm.stream import Channel
+from gradhooks.reducer.scatter.parcel import Block, Parcel
+from gradhooks.reducer.scatter.policy import ScatterPolicy
+from gradhooks.sharded.tensor import plain
+
+
+class ParcelPacker(Packer):
+    has_slots = False
+
+    def __init__(
+        self,
+        policy: ScatterPolicy,
+        buffer: GradientBuffer,
+        parameters: Sequence[torch.Tensor],
+        scale: float,
+        channels: Mapping[torch.device, Channel],
+        inspector: Inspector,
+        narrower: Narrower | None,
+    ) -> None:
+        """The `buffer` has no memory, and only gives the layout."""
+        super().__init__(buffer, parameters, scale, channels, inspector, narrower)
+        self._policy = policy
+        self._held: dict[int, torch.Tensor] = {}
+        self.parcels: dict[Bucket, Parcel] = {}
+
+    def pack(self, batch: Batch) -> None:
+        if batch in self._packed:
+            return
+        self._packed.add(batch)
+        grads = {n: self._parameters[n].grad for n in batch.numbers}
+        dense = [number for number, grad in grads.items() if grad is not None and not grad.is_sparse]
+        self._hold(batch, {number: plain(self.take(number)) for number in dense})  # type: ignore[arg-type]
+        self.absent += [number for number in batch.numbers if number not in self._begun]
+
+    def add_part(self, batch: Batch, part: torch.Tensor) -> None:
+        self._hold(batch, {batch.numbers[0]: plain(part)})
+
+    def seal(self, bucket: Bucket) -> Parcel:
+        if bucket not in self.parcels:
+            for batch in bucket.batches:
+                self.pack(batch)
+            began = thread_time()
+            self.parcels[bucket] = self._fill(bucket)
+            self.seconds += thread_time() - began if bucket.kind.device.type == "cpu" else 0.0
+        return self.parcels[bucket]
+
+    def _hold(self, batch: Batch, parts: dict[int, torch.Tensor]) -> None:
+        self._begun.update(parts)
+        parts = {number: part for number, part in parts.items() if part.numel()}
+        self.stream(batch.kind.device).before_reading(parts.values())
+        if self.inspector.takes_samples:
+            self.inspector.sample(list(parts), list(parts.values()))
+        if parts and self.inspector.check and not batch.is_compact:  # the compact hop's check covers the rest
+            self.inspector.look_later(list(parts), list(parts.values()))
+        for number, part in parts.items():
+            self._held[number] = self._held[number] + part if number in self._held else part
+
+    def _fill(self, bucket: Bucket) -> Parcel:
+        layout = self._policy.layout_of(bucket)
+        narrower = self.narrower if layout.is_compact else None
+        if narrower:
+            narrower.make_room(bucket)
+        grads = {n: self._held.pop(n) for block in layout.blocks for n in block.numbers if n in self._held}
+        self.stream(layout.device).before_reading(grads.values())
+        parcel, filled = Parcel(layout), []
+        for block in layout.blocks:
+            target = parcel.rows[:, block.columns]
+            if grads.keys().isdisjoint(block.numbers):
+                target.zero_()
+                continue
+            source = self._as_rows(block, grads, parcel)
+            target.copy_(source) if narrower else torch.mul(source, self.scale, out=target)
+            filled.append((block, source, target))
+        if narrower and grads:
+            limit_magnitude(parcel.rows, layout.world)
+            narrower.expect_answers(bucket, grads, [d for each in filled for d in _differences(*each, grads)])
+        return parcel
+
+    def _as_rows(self, block: Block, grads: Mapping[int, torch.Tensor], parcel: Parcel) -> torch.Tensor:
+        """The block's gradients with a row for each rank. For a lone one that divides evenly, it is a view."""
+        world, splits, matrices = parcel.layout.world, self._policy.splits, []
+        for number in block.numbers:
+            split = splits[number]
+            flat = split.flat(grads[number]) if number in grads else parcel.mean.new_zeros(split.numel)
+            if len(block.numbers) == 1 and split.numel == world * split.chunk:
+                return flat.view(world, split.chunk)
+            matrices.append(flat.view(-1, split.row_size))
+        return chunk_cat(matrices, 0, world)
+
+
+def _differences(
+    block: Block, source: torch.Tensor, target: torch.Tensor, grads: Mapping[int, torch.Tensor]
+) -> list[torch.Tensor]:
+    """For each gradient of the block that this rank has: a tensor that is all zeros if 16 bits held it."""
+    differs = torch.ne(source, target)
+    if len(block.numbers) == 1:
+        return [differs]
+    columns = differs.view(torch.uint8).amax(0).split_with_sizes(block.chunks)
+    return [each for number, each in zip(block.numbers, columns, strict=True) if number in grads]
