@@ -42,11 +42,6 @@ def _max_each(tensors: Tensors) -> Tensors:
     return [tensor.max() for tensor in tensors]
 
 
-def _chunk_and_concatenate(tensors: Tensors, dim: int, chunks: int) -> torch.Tensor:
-    padded = (torch.nn.functional.pad(tensor, (0, 0, 0, -len(tensor) % chunks)) for tensor in tensors)
-    return torch.cat([tensor.view(chunks, -1) for tensor in padded], 1)
-
-
 def _concatenate(tensors: Tensors) -> torch.Tensor:
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
@@ -78,8 +73,6 @@ foreach_norm: Callable[..., Tensors] = find("torch:foreach.norm") or private(
 unflatten: Callable[[torch.Tensor, list[torch.Tensor]], list[torch.Tensor]] = private(
     "torch._utils:_unflatten_dense_tensors", _split_like
 )
-chunk_cat: Callable[[Tensors, int, int], torch.Tensor] = private("torch:_chunk_cat", _chunk_and_concatenate)
-"""With `dim` 0: cut each matrix's rows into that many chunks, padded with zeros. Row r has all r-th chunks."""
 _queue_callback = find("torch.autograd.graph:queue_callback") or private(
     "torch.autograd:Variable._execution_engine.queue_callback"
 )

@@ -1,7 +1,7 @@
 """What to measure, as plain data that the command hands to its ranks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gradhooks.config import values
@@ -43,6 +43,8 @@ class Contender:
     lossy: bool = False
     """For ddp: with its fp16 hook. For gradhooks: the config has a codec."""
     config: dict[str, Any] = field(default_factory=dict)
+    in_bfloat16: bool = False
+    """For fsdp2 and gradhooks: bfloat16 weights with float32 masters, and gradients reduced in float32."""
 
     @property
     def warm_up(self) -> int:
@@ -99,6 +101,11 @@ def _contender(name: str, config: dict[str, Any]) -> Contender:
         return ours(name, config | {"optimizer": config.get("optimizer", {}) | _SHARDED[name]})
     if name in ("floor", "ddp", "fsdp2"):
         return Contender(name, name)
+    if name == "fsdp2-bf16":
+        return Contender(name, "fsdp2", in_bfloat16=True)
+    if name == "shard-bf16":
+        keys = config.get("optimizer", {}) | _SHARDED["shard-overlap"] | {"master_weights": True}
+        return replace(ours(name, config | {"optimizer": keys, "reduce_dtype": "float32"}), in_bfloat16=True)
     if name == "zero":
         return Contender(name, name, bucket_mib=25)
     family, _, size = name.partition("-")

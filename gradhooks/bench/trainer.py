@@ -97,14 +97,15 @@ def make_optimizer(net: nn.Module, contender: Contender, job: Job) -> torch.opti
     return kind(net.parameters(), **options)
 
 
-def _fully_shard(net: workloads.Workload, device: torch.device) -> nn.Module:
+def _fully_shard(net: workloads.Workload, device: torch.device, in_bfloat16: bool) -> nn.Module:
     """Block by block, so that its transfers overlap, and with the weights kept from forward to backward."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if in_bfloat16 else MixedPrecisionPolicy()
     for module in (*net.repeated_blocks(), net):
-        fully_shard(module, mesh=mesh, reshard_after_forward=False)
+        fully_shard(module, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
     return net
 
 
@@ -121,7 +122,7 @@ def _wrap(net: workloads.Workload, contender: Contender, job: Job, device: torch
     if contender.kind == "floor":
         return net
     if contender.kind == "fsdp2":
-        return _fully_shard(net, device)
+        return _fully_shard(net, device, contender.in_bfloat16)
     # All start from the same weights. DDP could not compare them where kernels are skipped.
     options: dict[str, Any] = {"init_sync": job.measure not in ("host_time", "cluster")}
     options["device_ids"] = [device] if device.type == "cuda" else None
@@ -129,6 +130,7 @@ def _wrap(net: workloads.Workload, contender: Contender, job: Job, device: torch
         # Wrappers on one group share a queue of buckets, and would have to guess whose turn it is.
         several = sum(other.kind == "gradhooks" for other in job.contenders) > 1
         group = dist.new_group() if several else None
+        net = net.bfloat16() if contender.in_bfloat16 else net
         return DataParallel(net, process_group=group, config=contender.config, **options)
     if contender.bucket_mib is None:
         return DistributedDataParallel(net, **options)

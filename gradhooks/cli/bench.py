@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _WORKLOADS = "Any of transformer, resnet18, tensors (the default three), gpt2 and distilgpt2, with commas."
 _CONTENDERS = (
     "Any of floor, ddp, ddp-N (bucket views, N MiB), fp16-N (and its fp16 hook), zero, fsdp2, gradhooks, "
-    "shard and shard-overlap."
+    "shard and shard-overlap. With --cluster, also fsdp2-bf16 and shard-bf16, which have bfloat16 weights."
 )
 _OPTIMIZER = "sgd, or adamw, which brings in the contenders that shard its state."
 _HOST_TIME = "Measure what a step costs the host on the CUDA path, on GPUs or on the simulator."
@@ -94,6 +94,8 @@ def bench(
     if optimizer == "adamw":
         names = names or list(spec.ADAMW_CONTENDERS)
     chosen = spec.choose_contenders(names, combine(config, settings or []))
+    if cluster is None and (narrow := [each.name for each in chosen if each.in_bfloat16]):
+        raise ConfigError(f"--contenders: {narrow[0]} runs only with --cluster.")
     chosen += [spec.ours(v, combine(config, [*(settings or []), *v.split()])) for v in variants or ()]
     benchmark = Benchmark(
         workloads=spec.choose_workloads(

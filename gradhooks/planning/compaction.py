@@ -87,7 +87,7 @@ def mark_compact(parameters: Sequence[ParameterInfo], guessed: Guess, link: Link
     A bucket is a run of neighbours in memory. So a small float32 gradient among 16-bit ones, such as a
     norm's, goes with them and is repaired in every step, which costs less than two more buckets would.
     """
-    share, start_up = compact_share(link.ranks), 2 * (link.latency_ms + link.host_ms)
+    share, start_up = compact_share(link.ranks, link.scatters), 2 * (link.latency_ms + link.host_ms)
 
     def may_join(parameter: ParameterInfo) -> bool:
         is_small = parameter.nbytes * share * link.ms_per_byte < start_up

@@ -84,6 +84,7 @@ class Planner:
         self._may_split = may_split(config)
         self.stage = Stage.PROFILING if pinned or order_is_known else Stage.LEARNING_ORDER
         self.order_is_known = order_is_known
+        self.scatters = False  # whether the buckets are being reduce-scattered
         self._age = 0  # steps since the measuring began
         self._profiled: list[Sample] = []
         self._profile: tuple[float, list[ParameterTiming]] | None = None
@@ -221,9 +222,9 @@ class Planner:
     def _link(self, everyone: Sequence[Mapping[str, Any]]) -> Link:
         """The rank that arrives last waits for nobody, so the least time is the link's own."""
         latency, busy = min(each["latency"] for each in everyone), min(each["load"][1] for each in everyone)
-        sent = [wire_bytes(b.nbytes, b.compact, self._ranks) for b in self.plan.buckets if b.split != "rows"]
+        sent = [wire_bytes(b.nbytes, b.compact, self._ranks, self.scatters) for b in self.plan.buckets if b.split != "rows"]
         ms_per_byte = max(busy - latency * len(sent), busy / 10) / max(1, sum(sent))
-        return Link(latency, ms_per_byte, min(each["host"] for each in everyone), self._ranks)
+        return Link(latency, ms_per_byte, min(each["host"] for each in everyone), self._ranks, self.scatters)
 
     def _plans_for(
         self, link: Link, guessed: Guess, samples: Sequence[Sample], everyone: Sequence[Mapping[str, Any]]

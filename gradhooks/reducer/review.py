@@ -140,6 +140,7 @@ class Review:
 
     def _review_reads(self, report: ModuleReport) -> None:
         reducer, log = self._reducer, self._replica.log
+        reducer.planner.scatters = reducer.scatter.is_on
         log.scattering(self._step, reducer.scatter.is_on)
         if fallback := reducer.scatter.review(
             from_bits(report.fetched), report.fetched_by, report.norm_orders

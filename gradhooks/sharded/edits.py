@@ -48,7 +48,10 @@ class Edits:
             if isinstance(operand, torch.Tensor) and operand.dim():  # its dtype then counts in the arithmetic
                 tensors = [getattr(torch, operation)(t, operand).to(t.dtype).view(t.shape) for t in tensors]
             else:
-                tensors = getattr(torch.ops.aten, f"_foreach_{operation}")(tensors, operand)
+                overloads = getattr(torch.ops.aten, f"_foreach_{operation}")
+                # Left to choose one, torch would print the operand for each that does not fit.
+                overload = overloads.Tensor if isinstance(operand, torch.Tensor) else overloads.Scalar
+                tensors = overload(tensors, operand)
         return tensors
 
 

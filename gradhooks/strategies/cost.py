@@ -13,6 +13,8 @@ class Link:
     host_ms: float = 0.0
     """What each all-reduce takes from the host, whatever its size. No overlap hides that."""
     ranks: int = 2
+    scatters: bool = False
+    """Whether buckets are reduce-scattered. The times are then those of a reduce-scatter."""
 
     def time(self, nbytes: int) -> float:
         return self.latency_ms + nbytes * self.ms_per_byte
@@ -22,22 +24,23 @@ class Link:
         return (ms - self.latency_ms) / max(self.ms_per_byte, 1e-18)
 
 
-def compact_share(ranks: int) -> float:
-    """The bytes that a bucket with a compact first hop sends, as a share of what its all-reduce would."""
-    return 0.5 if ranks == 2 else 0.75
+def compact_share(ranks: int, scatters: bool = False) -> float:
+    """The bytes that a bucket with a compact first hop sends, as a share of what it would without."""
+    return 0.5 if ranks == 2 or scatters else 0.75
 
 
-def wire_bytes(nbytes: int, compact: str | None, ranks: int) -> int:
-    """The size of the all-reduce that sends as much as these gradients do."""
-    return round(nbytes * compact_share(ranks)) if compact else nbytes
+def wire_bytes(nbytes: int, compact: str | None, ranks: int, scatters: bool = False) -> int:
+    """The size of the plain bucket that sends as much as these gradients do."""
+    return round(nbytes * compact_share(ranks, scatters)) if compact else nbytes
 
 
-def gather_bytes(nbytes: float, ranks: int) -> float:
-    """The size of the all-reduce that sends as much as a gather of `nbytes` from each rank.
+def gather_bytes(nbytes: float, ranks: int, scatters: bool = False) -> float:
+    """The size of the plain bucket that sends as much as a gather of `nbytes` from each rank.
 
-    A gather sends each byte to ranks - 1 peers, which is ranks / 2 times what an all-reduce does.
+    A gather sends each byte to ranks - 1 peers. That is `ranks` times what a reduce-scatter does, and an
+    all-reduce sends twice as much as a reduce-scatter.
     """
-    return nbytes * ranks / 2
+    return nbytes * ranks / (1 if scatters else 2)
 
 
 def finish_time(buckets: Iterable[tuple[float, int]], link: Link) -> float:

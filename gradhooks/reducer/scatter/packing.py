@@ -8,7 +8,7 @@ from time import thread_time
 
 import torch
 
-from gradhooks._torch.autograd import chunk_cat
+from gradhooks._torch.autograd import foreach_copy
 from gradhooks.buckets.buffer import GradientBuffer
 from gradhooks.buckets.inspection import Inspector
 from gradhooks.buckets.layout import Batch, Bucket
@@ -93,15 +93,18 @@ class ParcelPacker(Packer):
         return parcel
 
     def _as_rows(self, block: Block, grads: Mapping[int, torch.Tensor], parcel: Parcel) -> torch.Tensor:
-        """The block's gradients with a row for each rank. For a lone one that divides evenly, it is a view."""
-        world, splits, matrices = parcel.layout.world, self._policy.splits, []
-        for number in block.numbers:
-            split = splits[number]
-            flat = split.flat(grads[number]) if number in grads else parcel.mean.new_zeros(split.numel)
-            if len(block.numbers) == 1 and split.numel == world * split.chunk:
-                return flat.view(world, split.chunk)
-            matrices.append(flat.view(-1, split.row_size))
-        return chunk_cat(matrices, 0, world)
+        """The block's gradients with a row for each rank. Of a lone one that divides evenly, it is a view."""
+        world, splits = parcel.layout.world, self._policy.splits
+        flats = {number: splits[number].flat(grads[number]) for number in block.numbers if number in grads}
+        sizes = {number: world * chunk for number, chunk in zip(block.numbers, block.chunks, strict=True)}
+        if short := [n for n, size in sizes.items() if n not in flats or splits[n].numel < size]:
+            lengths = [sizes[number] for number in short]
+            padded = dict(zip(short, parcel.mean.new_zeros(sum(lengths)).split_with_sizes(lengths), strict=True))
+            if given := [number for number in short if number in flats]:
+                foreach_copy([padded[n][: splits[n].numel] for n in given], [flats[n] for n in given])
+            flats |= padded
+        matrices = [flats[number].view(world, -1) for number in block.numbers]
+        return torch.cat(matrices, 1) if len(matrices) > 1 else matrices[0]
 
 
 def _differences(

@@ -2,6 +2,8 @@
 
 #include <ATen/record_function.h>
 
+#include <cmath>
+
 extern "C" uint64_t simKernelsLaunched();
 extern "C" void simCharge(double flops, double bytes);
 
@@ -22,6 +24,7 @@ static void collect(const c10::IValue& value, Operand& found) {
   if (!value.isTensor()) return;
   const at::Tensor& tensor = value.toTensor();
   if (!tensor.defined() || !tensor.is_cuda() || !tensor.has_storage()) return;
+  if (tensor.key_set().has(c10::DispatchKey::Python)) return;  // a subclass, whose own operators are seen instead
   int64_t distinct = 1, last = 0;
   for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
     distinct *= tensor.stride(axis) ? tensor.size(axis) : 1;
@@ -40,6 +43,8 @@ static std::unique_ptr<at::ObserverContext> begin(const at::RecordFunction& call
   frame->launched = simKernelsLaunched();
   frame->charged = charged;
   frame->op = {name, call.overload_name() == std::string_view("out"), flops_of(name, call.inputs()), {}, {}};
+  frame->op.picks_a_value =
+      name == "_foreach_max" || (name == "_foreach_norm" && std::isinf(call.inputs()[1].toScalar().toDouble()));
   for (const c10::IValue& value : call.inputs()) collect(value, frame->op.inputs.emplace_back());
   return frame;
 }

@@ -27,6 +27,7 @@ struct Op {
   double flops = 0;
   std::vector<Operand> inputs;
   Operand outputs;
+  bool picks_a_value = false;  // each result is one of its input's values, as a maximum is
 };
 
 // roofline.cpp

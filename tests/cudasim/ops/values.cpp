@@ -64,7 +64,7 @@ void make_up_values(const Op& op) {
     const Memory& result = written[index];
     if (name == "copy_" || name == "_foreach_copy_") {
       assign(result, index < op.inputs[1].size() ? value_of(op.inputs[1][index]) : TYPICAL);
-    } else if (name == "_foreach_max" || name == "_foreach_norm") {
+    } else if (op.picks_a_value) {
       write(result, value_of(op.inputs[0][index]));
     } else if (name == "ne" && !op.inputs[1].empty()) {
       assign(result, value_of(op.inputs[0][0]) != value_of(op.inputs[1][0]));
