@@ -55,6 +55,16 @@ def is_held_in_cpp(parameter: torch.Tensor) -> bool:
     return holders > 2
 
 
+@needs("torch._C:_construct_storage_from_data_pointer")
+def borrowed_view(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that does not keep the memory alive, or count as an alias. The caller watches the address."""
+    storage = tensor.untyped_storage()
+    memory = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), tensor.device, storage.nbytes()
+    )
+    return tensor.new_empty(0).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 swapped_out: dict[int, torch.Tensor] = {}
 """By a parameter's id: the object that has its contents, while a stand-in without memory has their place."""
 BOOKKEEPING = "_version", "_cdata"

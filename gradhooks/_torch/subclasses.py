@@ -56,7 +56,7 @@ def _forbid_address_in_torchs_words(tensor: torch.Tensor, message: str) -> None:
     otherwise=_forbid_address_in_torchs_words,
 )
 def _forbid_address(tensor: torch.Tensor, message: str) -> None:
-    torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(tensor), message)
+    torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(tensor), message)  # type: ignore[attr-defined]
 
 
 @cache
@@ -80,7 +80,7 @@ def _notice_shared_memory() -> object:
 
 
 @needs("torch.utils._foreach_utils:_foreach_supported_types", otherwise=lambda kind: None)
-def allow_foreach(kind: type) -> None:
+def allow_foreach(kind: type[torch.Tensor]) -> None:
     """Have `clip_grad_norm_` and its kin pass a list of these to one operator, as they do with DTensors."""
     from torch.utils._foreach_utils import _foreach_supported_types
 

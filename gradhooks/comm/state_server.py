@@ -163,8 +163,8 @@ class StateServer:
                 me, who = self._members.name(self._rank), self._members.name(rank)
                 report(
                     "warning",
-                    f"{me} has waited {self._seconds:.0f} s for {who} to end, and now exits with its share of "
-                    "the optimizer's state. Save the state sooner, or raise watchdog.abort_after.",
+                    f"{me} has waited {self._seconds:.0f} s for {who} to end, and now exits with its share "
+                    "of the optimizer's state. Save the state sooner, or raise watchdog.abort_after.",
                 )
                 return
 

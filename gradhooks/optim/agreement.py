@@ -53,12 +53,18 @@ class StepInputs:
         self,
         optimizer: torch.optim.Optimizer,
         parameters: Mapping[str, torch.Tensor],
+        weights: fingerprints.Weights,
         changed_state: dict[str, Any],
         origin: Mapping[str, str],
         replicas: Collection[Replica],
     ) -> None:
         """`changed_state` has what the script has edited or replaced, and None for what it has deleted."""
-        self.optimizer, self.parameters, self.replicas = optimizer, parameters, replicas
+        self.optimizer, self.parameters, self.weights, self.replicas = (
+            optimizer,
+            parameters,
+            weights,
+            replicas,
+        )
         grads = {name: grad for name, p in parameters.items() if (grad := p.grad) is not None}
         self.tensors: dict[str, dict[str, Any]] = {_GRADIENT: grads, _STATE: changed_state}
         self.settings = dict(sorted(_hyperparameters(optimizer), key=lambda pair: pair[0]))
@@ -93,7 +99,7 @@ class StepAgreement:
         self._comm, self._check = comm, step_check_of(comm)
 
     def propose(self, inputs: StepInputs, has_edited_weights: bool, doubts_gradients: bool) -> Sequence[Any]:
-        """Local. Returns this rank's part of the control round. No value is read in a CUDA graph's capture."""
+        """Local. Returns this rank's part of the control round. A captured step compares no values."""
         facts = [digest(inputs.facts)]
         if self._comm.is_capturing():
             return _Proposal(facts, [], False, False, [])
@@ -130,7 +136,7 @@ class StepAgreement:
             state, settings = inputs.optimizer.state, inputs.settings
             counts = {name: state.get(p, {}).get("step") for name, p in inputs.parameters.items()}
             numbers = [
-                *fingerprints.of_weights(inputs.parameters, in_full=has_edited_weights),
+                *inputs.weights.numbers(in_full=has_edited_weights),
                 *fingerprints.of_scalars(
                     "the optimizer's {}", {n: v for n, v in settings.items() if torch.is_tensor(v)}
                 ),

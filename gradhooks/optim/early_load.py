@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 MASTER = "master_weight"
 """The key of the float32 copy in a parameter's state, between steps and in checkpoints."""
 STEPPER = "_gradhooks_stepper"
-"""The attribute of an optimizer that is sharded or has masters. A proxy that forwards attributes has it too."""
+"""The attribute of an optimizer that is sharded or has masters. A framework's proxy forwards it."""
 # For each optimizer that has not stepped since a load: the entries that had masters, by the parameter's id.
 _loaded: weakref.WeakKeyDictionary[Optimizer, dict[int, dict[Any, Any]]] = weakref.WeakKeyDictionary()
 

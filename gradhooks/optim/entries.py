@@ -1,6 +1,8 @@
 """One parameter's entry in `optimizer.state`: a dict whose items may be nested lists, tuples and dicts."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain, repeat
+from operator import is_, methodcaller
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -39,6 +41,29 @@ def leaf_at(entry: Any, path: Path) -> Any:
 def is_plain_data(leaf: object) -> bool:
     """Whether it can travel in a control round, and so cannot hide a tensor."""
     return leaf is None or isinstance(leaf, int | float | str)
+
+
+def has_same_items(one: State, other: State) -> bool:
+    return len(one) == len(other) and all(map(is_, map(one.get, other), other.values()))
+
+
+class Snapshot:
+    """Tells at little cost whether the entries of some parameters still hold the very same objects."""
+
+    def __init__(self, parameters: Sequence[torch.Tensor], state: dict[Any, State]) -> None:
+        self._parameters = parameters
+        self._items = self._items_in(state)
+        self._is_flat = not any(type(item) in (list, tuple, dict) for item in self._items)
+
+    def matches(self, state: dict[Any, State]) -> bool:
+        items = self._items_in(state)
+        return self._is_flat and len(items) == len(self._items) and all(map(is_, items, self._items))
+
+    def _items_in(self, state: dict[Any, State]) -> list[Any]:
+        """Each entry's length, and then all keys and all values."""
+        entries = list(map(state.get, self._parameters, repeat({})))
+        values = chain.from_iterable(map(methodcaller("values"), entries))
+        return [*map(len, entries), *chain.from_iterable(entries), *values]
 
 
 class WatchedState(State):
@@ -91,7 +116,7 @@ class Unavailable:
     __hash__ = object.__hash__
 
 
-# Where one rank steps a whole tensor, it tells the others what the entry holds. They then make the same entry.
+# Where one rank steps a whole tensor, it tells the others what the entry holds, and they make the same.
 
 
 class Outline(NamedTuple):

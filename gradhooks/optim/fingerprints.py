@@ -1,19 +1,21 @@
 """One number for each tensor that goes into a step, which is equal on ranks whose tensors are."""
 
-import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from gradhooks._torch import dtensor
 from gradhooks._torch.autograd import foreach_norm
+from gradhooks._torch.optim import borrowed_view
 from gradhooks.health.step_check import Numbers
+from gradhooks.optim.memory import is_dense
 from gradhooks.optim.share import values_of
 from gradhooks.sharded.edits import Edits
 from gradhooks.sharded.tensor import plain, value_of
 
+_Group = tuple[list[str], list[torch.Tensor]]  # of one dtype and device, with their names
 _SAMPLED_VALUES = 16 << 20  # of all weights together, in a step before which no edit has been seen
 
 
@@ -32,17 +34,26 @@ def of_tensors(what: str, tensors: Mapping[str, Any]) -> Iterator[Numbers]:
             wholes[name] = whole.coalesce().values() if whole.is_sparse else whole
     for names, group in _by_kind(factors):
         yield Numbers(what, names, group[0].repeat(len(names)) if len(known) == 1 else torch.stack(group))
-    yield from _norms(what, wholes, signed=True)
+    yield from _norms(what, _by_kind(_readable(wholes)), signed=True)
 
 
-def of_weights(parameters: Mapping[str, torch.Tensor], in_full: bool) -> Iterator[Numbers]:
+class Weights:
     """To read all weights in every step would take too long, so a large tensor is judged by its beginning."""
-    most = sys.maxsize if in_full else _SAMPLED_VALUES // max(len(parameters), 1)
-    weights = {name: values_of(parameter) for name, parameter in parameters.items()}
-    for name, values in weights.items():
-        if values.numel() > most and type(values) is torch.Tensor and 0 not in values.stride():
-            weights[name] = values.as_strided((most,), (1,))
-    return _norms("the weight {}", weights, signed=in_full)
+
+    def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        """It is valid for as long as they have the same memory."""
+        most, values = _SAMPLED_VALUES // max(len(parameters), 1), map(values_of, parameters.values())
+        named = zip(parameters, values, strict=True)
+        self._wholes = {name: borrowed_view(each) for name, each in named if type(each) is torch.Tensor}
+        samples = {
+            name: whole.as_strided((most,), (1,)) if whole.numel() > most and is_dense(whole) else whole
+            for name, whole in self._wholes.items()
+        }
+        self._samples = list(_by_kind(_readable(samples)))
+
+    def numbers(self, in_full: bool) -> Iterator[Numbers]:
+        groups = _by_kind(_readable(self._wholes)) if in_full else self._samples
+        return _norms("the weight {}", groups, signed=in_full)
 
 
 def of_scalars(what: str, values: Mapping[str, Any]) -> Iterator[Numbers]:
@@ -56,10 +67,9 @@ def of_scalars(what: str, values: Mapping[str, Any]) -> Iterator[Numbers]:
         )
 
 
-def _norms(what: str, tensors: Mapping[str, torch.Tensor], signed: bool) -> Iterator[Numbers]:
+def _norms(what: str, groups: Iterable[_Group], signed: bool) -> Iterator[Numbers]:
     """Each tensor's norm. If it is to be `signed`, half of its first value is added to that."""
-    readable = {name: each for name, each in tensors.items() if type(each) is torch.Tensor and each.numel()}
-    for names, group in _by_kind(readable):
+    for names, group in groups:
         if not (group[0].is_floating_point() or group[0].is_complex()) or group[0].itemsize < 2:
             group = [tensor.float() for tensor in group]
         wide = torch.promote_types(group[0].dtype, torch.float32)
@@ -69,7 +79,11 @@ def _norms(what: str, tensors: Mapping[str, torch.Tensor], signed: bool) -> Iter
         yield Numbers(what, names, numbers)
 
 
-def _by_kind(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[list[str], list[torch.Tensor]]]:
+def _readable(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: each for name, each in tensors.items() if type(each) is torch.Tensor and each.numel()}
+
+
+def _by_kind(tensors: Mapping[str, torch.Tensor]) -> Iterator[_Group]:
     kinds: dict[object, dict[str, torch.Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         kinds[tensor.dtype, tensor.device][name] = tensor

@@ -52,7 +52,7 @@ class Guard:
         self._has_waited: set[object] = set()  # streams
 
     def watch(self, parameters: Sequence[torch.Tensor]) -> bool:
-        """Guard these. True if all have stand-ins. The others are only watched, to learn how they are read."""
+        """Guard these. True if all have stand-ins. The rest are watched, to learn how they are read."""
         internals.before_compiling(_lift_all)  # Dynamo would trace the subclass
         _lift_before_graphs_and_forks()
         stream, are_hidden = self._work.stream.current_key(), True
@@ -86,7 +86,6 @@ class Guard:
 
 
 def can_guard(parameter: torch.Tensor) -> bool:
-    """Before the gather takes views of its own."""
     return type(parameter) is Parameter and not (
         internals.was_compiled(parameter) or has_alias(parameter) or internals.is_held_in_cpp(parameter)
     )

@@ -54,8 +54,8 @@ class PartialTensor(subclasses.Memoryless):
             if key != (value.publication and value.publication.key):
                 raise GradhooksError(
                     "this state came from torch.distributed.checkpoint, and holds only this rank's share of "
-                    "it. The optimizer has gone on since, so the rest is no longer there. To keep a copy, use "
-                    "optimizer.state_dict()."
+                    "it. The optimizer has gone on since, so the rest is no longer there. To keep a copy, "
+                    "use optimizer.state_dict()."
                 )
             return fetch_to_host([value])[0]
 

@@ -14,6 +14,7 @@ from gradhooks._torch.autograd import versions
 from gradhooks.comm.communicator import Communicator
 from gradhooks.errors import UnsupportedError
 from gradhooks.hooks.reduce_hooks import find_wrapper_hook
+from gradhooks.optim import fingerprints
 from gradhooks.optim.agreement import TOPIC, StepAgreement, StepInputs, digest, merge_proposals
 from gradhooks.optim.entries import describe, from_description
 from gradhooks.optim.gather import Gather, GatherBucket
@@ -57,6 +58,7 @@ class Sharding:
         self.shares: list[Share] = []
         self._parameters: dict[str, torch.Tensor] = {}  # with the undivided, under names that are unique
         self._undivided: list[torch.Tensor] = []  # every rank steps these whole
+        self._weights = fingerprints.Weights({})
         self._agreement = StepAgreement(comm)
         self._owners, self._layout = Owners(comm.world, first), 0
         self._backwards: dict[Replica, int] = {}  # each one's count at the last step
@@ -108,6 +110,11 @@ class Sharding:
         ]
         self._backwards = {r: self._backwards.get(r, 0) for r in replicas} or self._backwards
 
+    def follow_memory(self) -> None:
+        """Some parameter is new, or has other memory."""
+        self._weights = fingerprints.Weights(self._parameters)
+        self.gather.forget_views()
+
     def has_new_gradients(self) -> bool:
         """Whether a synchronised backward has run since the last step."""
         return any(replica.steps != steps for replica, steps in self._backwards.items())
@@ -121,7 +128,9 @@ class Sharding:
         assert server is not None
         if self.comm.is_capturing():
             self._prepare_for_replays()
-        inputs = StepInputs(optimizer, self._parameters, changes, self._origin(), self._backwards)
+        inputs = StepInputs(
+            optimizer, self._parameters, self._weights, changes, self._origin(), self._backwards
+        )
         has_edited = self._weight_versions != versions(self._parameters.values())
         said = self._agreement.propose(inputs, has_edited, self._doubts_gradients())
         mine = _Intent(said, self.gather.order_of_use(), server.wanted())
@@ -145,10 +154,10 @@ class Sharding:
         if written:
             self._show_gradients(written)
 
-    def after_step(self) -> None:
+    def after_step(self, state: dict[Any, State]) -> None:
         """Once the step has let go of all that it was lent."""
         self._weight_versions = versions(self._parameters.values())
-        self.state.update_aliases()
+        self.state.step_ended(state)
 
     def tell_peers(
         self,
@@ -219,7 +228,7 @@ class Sharding:
             self._informed.add(reducer)
 
     def _show_gradients(self, written: WrittenGradients) -> None:
-        """An optimizer has changed its copies of these gradients, so `.grad` must show that, as under DDP."""
+        """The optimizer has changed its copies of these gradients, so `.grad` must show the change."""
         publication, values = Publication(self.comm, "the gradients", keeps_copies=True), {}
         for share, own in written.items():
             assert share.split is not None and share.parameter.grad is not None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gradhooks._torch import dtensor
+from gradhooks._torch.optim import borrowed_view
 from gradhooks.errors import UnsupportedError
 from gradhooks.reducer.precision import is_16_bit
 from gradhooks.sharded.edits import UNEDITED
@@ -39,30 +40,30 @@ class Share:
         if self.split is not None and self.is_even:
             self.shape, self._start = self.split.shape_of_share(self.rank), self.split.span(self.rank).start
             self._strides = torch.empty(self.shape, device="meta").stride()
+        self.follow_memory()
 
-    @property
-    def has_master(self) -> bool:
-        return self.wants_master and is_16_bit(self.parameter.dtype)
-
-    def check_form(self) -> None:
-        local = dtensor.local(self.parameter)
-        if self.split is not None and (local.shape, local.stride()) != (self.split.shape, self.split.strides):
+    def follow_memory(self) -> None:
+        """At the first step, and whenever the parameter has other memory. The views are kept in between."""
+        values = values_of(self.parameter)
+        if self.split is not None and (values.shape, values.stride()) != (
+            self.split.shape,
+            self.split.strides,
+        ):
             raise UnsupportedError(
                 f"{self.name!r} has changed its shape or strides since optimizer.shard divided it among the "
                 "ranks. Make a new optimizer."
             )
+        self.has_master = self.wants_master and is_16_bit(values.dtype)
+        self.view = borrowed_view(values)
+        self.weights = self.part_of_weights(self.view)
 
-    def weights(self) -> torch.Tensor:
+    def part_of_weights(self, values: torch.Tensor) -> torch.Tensor:
         """A view of those that this rank steps."""
-        values = values_of(self.parameter)
         if not self.is_even:
-            return values
-        return values.as_strided(self.shape, self._strides, int(values.storage_offset()) + self._start)
-
-    def address(self) -> int:
-        """That of `weights()`."""
-        local = dtensor.local(self.parameter)
-        return local.data_ptr() + (self._start * local.element_size() if self.is_even else 0)
+            return values.detach()
+        return values.as_strided(
+            self.shape, self._strides, int(values.storage_offset()) + self._start
+        ).detach()
 
     def part_of(self, whole: torch.Tensor) -> torch.Tensor:
         """What this rank steps of a tensor that has the parameter's shape. It may be a view."""
@@ -80,7 +81,11 @@ def gradients_of(shares: Sequence[Share]) -> list[torch.Tensor]:
     whole: dict[int, torch.Tensor] = {}
     for place, share in enumerate(shares):
         grad = dtensor.local(share.parameter.grad)
-        if (value := value_of(grad)) is not None and share.is_even and value.split == share.split:
+        if (
+            (value := value_of(grad)) is not None
+            and share.is_even
+            and (value.split is share.split or value.split == share.split)
+        ):
             scattered[place] = value
         elif (part := share.part_of(plain(grad).detach())).is_sparse or share.split is None:
             grads[place] = part

@@ -80,7 +80,7 @@ class StandIns:
         every.add(self)
 
     def swap_in(self, parameter: torch.Tensor, kind: type, stream: Hashable) -> bool:
-        """The parameter becomes a `kind`. False if torch refuses, as while autocast has cached a cast of it."""
+        """The parameter becomes a `kind`. False if torch refuses, as while autocast caches a cast of it."""
         form = parameter.shape, parameter.stride(), parameter.dtype, parameter.device, parameter.requires_grad
         made_for, twin = self._kept.get(id(parameter), (None, None))
         if made_for != (form, stream) or "is_spent" in vars(twin):

@@ -18,8 +18,10 @@ from gradhooks.errors import UnsupportedError
 from gradhooks.optim.entries import (
     Outline,
     Path,
+    Snapshot,
     Unavailable,
     WatchedState,
+    has_same_items,
     is_plain_data,
     leaf_at,
     map_leaves,
@@ -47,7 +49,7 @@ class Loan(NamedTuple):
 
     state: State  # what the optimizer sees
     lent: State  # what that held at first
-    wholes: set[Any]  # the keys whose tensors were cut from whole ones
+    watched: set[Any]  # the keys of items that may be the script's own, such as whole tensors
 
 
 class _Alias(NamedTuple):
@@ -77,16 +79,22 @@ class DividedState:
         self._comm, self.publication = comm, StateShares(comm)
         self._parts: dict[Share, dict[Path, _Part]] = {}
         self._aliases: list[_Alias] = []
+        # In the usual step neither the script nor the optimizer has changed any entry, and little is to do.
+        self._snapshot: Snapshot | None = None  # of the entries after the last step
+        self._steady: dict[Share, Loan] = {}  # what can be lent again while that holds
+        self._published: tuple[dict[str, torch.Tensor], set[torch.device]] | None = None
         self.replaced: set[str] = set()  # the tensors that the running step has made anew, by name
 
     def start_again(self) -> None:
         """Before a load. Tensors that the script has kept still read as the earlier state."""
         self.publication, self._parts = StateShares(self._comm), {}
+        self._snapshot, self._steady, self._published = None, {}, None
 
     def publish(self, key: str) -> None:
-        parts = [part for parts in self._parts.values() for part in parts.values()]
-        shares = {part.value.name: part.flat for part in parts}
-        self.publication.publish(key, shares, {part.value.device for part in parts})
+        if self._published is None:
+            parts = [part for parts in self._parts.values() for part in parts.values()]
+            self._published = {p.value.name: p.flat for p in parts}, {p.value.device for p in parts}
+        self.publication.publish(key, *self._published)
 
     # Before a step.
 
@@ -96,6 +104,9 @@ class DividedState:
         A tensor that has left its place, and that the script still holds, is fetched while it can be.
         """
         changed: dict[str, Any] = {}
+        if self._snapshot is not None and not self.publication.is_touched and self._snapshot.matches(state):
+            return changed
+        self._snapshot, self._steady, self._published = None, {}, None
         for share, parts in self._parts.items():
             entry, departed = state.get(share.parameter), []
             for path, part in parts.items():
@@ -125,8 +136,10 @@ class DividedState:
 
     # During a step, once no peer is reading the shares.
 
-    def lend(self, share: Share, entry: State) -> Loan:
-        parts, lent, wholes = self._parts.get(share, {}), {}, set[Any]()
+    def lend(self, share: Share, state: dict[Any, State]) -> Loan:
+        if (loan := self._steady.get(share)) is not None and not self.publication.is_touched:
+            return loan
+        parts, lent, watched = self._parts.get(share, {}), {}, set[Any]()
 
         def own(path: Path, leaf: Any) -> Any:
             part = parts.get(path)
@@ -134,26 +147,39 @@ class DividedState:
                 return part.own if part.value.edits is UNEDITED else self._edited(part)
             if isinstance(leaf, Unavailable):
                 return leaf.own
-            if not isinstance(leaf, torch.Tensor) or (share.is_even and leaf.numel() == 1):
+            if is_plain_data(leaf) or (share.is_even and torch.is_tensor(leaf) and leaf.numel() == 1):
                 return leaf
-            wholes.add(path[0])
+            watched.add(path[0])
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
             whole = leaf.value.to_write() if type(leaf) is ShardedTensor else dtensor.local(leaf)
             return self._own_part(share, whole.detach())
 
-        for key, item in entry.items():
+        for key, item in state.get(share.parameter, {}).items():
             lent[key] = map_leaves(own, item, (key,))
-        return Loan(WatchedState(lent) if wholes else lent.copy(), lent, wholes)
+            watched.update([key] if type(item) in (list, tuple, dict) else ())
+        return Loan(WatchedState(lent) if watched else lent.copy(), lent, watched)
 
-    def take_back(self, share: Share, loan: Loan, entry: State) -> State:
-        """Bring `entry` up to what the optimizer has done. Returns the items that it has used."""
-        is_watched = isinstance(loan.state, WatchedState)
-        unused = loan.wholes - loan.state.used if isinstance(loan.state, WatchedState) else ()
-        used = (
-            {key: item for key, item in dict.items(loan.state) if key not in unused}
-            if is_watched
-            else loan.state
+    def take_back(self, share: Share, loan: Loan, own: State, state: dict[Any, State]) -> State:
+        """Bring `state` up to `own`, which the optimizer has left. Returns the items that it has used."""
+        if own is loan.state and self._steady.get(share) is loan and has_same_items(own, loan.lent):
+            return own
+        self._snapshot = None
+        unused = loan.watched - own.used if isinstance(own, WatchedState) else ()
+        used, entry = (
+            {key: item for key, item in dict.items(own) if key not in unused},
+            state.get(share.parameter, {}),
         )
-        self.show(share, used, loan.lent.keys() - dict.keys(loan.state), entry, loan)
+        self.show(share, used, loan.lent.keys() - dict.keys(own), entry, loan)
+        if entry:
+            state[share.parameter] = entry
+        self._steady.pop(share, None)
+        if not loan.watched and not any(
+            type(item) in (list, tuple, dict, Unavailable) for item in entry.values()
+        ):
+            parts = self._parts[share]
+            lent = {key: parts[key,].own if (key,) in parts else item for key, item in entry.items()}
+            self._steady[share] = Loan(lent.copy(), lent, set())
         return used
 
     def show(self, share: Share, items: State, removed: Any, entry: State, loan: Loan | None = None) -> None:
@@ -161,7 +187,7 @@ class DividedState:
 
         On a rank that does not own the parameter, an `Outline` stands for each tensor.
         """
-        parts = self._parts.setdefault(share, {})
+        parts, self._snapshot, self._published = self._parts.setdefault(share, {}), None, None
 
         def shown(path: Path, leaf: Any) -> Any:
             part = parts.get(path)
@@ -181,7 +207,7 @@ class DividedState:
             if (split := self._split_of(share, leaf)) is None:
                 return leaf
             own = leaf.detach().to_dense() if leaf.is_sparse or leaf.requires_grad else leaf
-            if (loan and path[0] in loan.wholes) or not (
+            if (loan and path[0] in loan.watched) or not (
                 own.is_contiguous() if share.is_even else own.stride() == split.strides
             ):
                 own = own.clone(memory_format=torch.contiguous_format if share.is_even else None)
@@ -220,7 +246,13 @@ class DividedState:
 
     # After a step.
 
-    def update_aliases(self) -> None:
+    def step_ended(self, state: dict[Any, State]) -> None:
+        self._update_aliases()
+        if self._snapshot is None:
+            self._snapshot = Snapshot([share.parameter for share in self._parts], state)
+            self.publication.is_touched = next(self._touched(), None) is not None
+
+    def _update_aliases(self) -> None:
         """Under DDP, the step would have changed a whole tensor that the script still holds. So fetch it."""
         aliases, self._aliases, self.replaced = self._aliases, [], set()
         for value, reference, offset, strides in aliases:

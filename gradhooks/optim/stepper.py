@@ -1,32 +1,28 @@
-"""Step only this rank's share with the user's optimizer, and then gather the new weights.
-
-Between steps the optimizer is as the user made it. During one, its groups and its state name other tensors:
-this rank's shares of the parameters, or their float32 masters.
-"""
+"""Step only this rank's share with the user's optimizer, and then gather the new weights."""
 
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
 
 from gradhooks._torch import dtensor
-from gradhooks._torch.autograd import current_node, version
+from gradhooks._torch.autograd import current_node
 from gradhooks._torch.ddp import map_tensors, plain_torch
 from gradhooks.comm.communicator import Communicator
 from gradhooks.errors import UnsupportedError
 from gradhooks.hooks.optimizer_steps import parameters_of
 from gradhooks.hooks.reduce_hooks import find_wrapper_hook
 from gradhooks.optim import early_load
-from gradhooks.optim.kinds import Grain, grain_of, is_torchs
+from gradhooks.optim.kinds import Grain, grain_of
 from gradhooks.optim.masters import Master
 from gradhooks.optim.memory import is_dense, overlapping
-from gradhooks.optim.sharding import Sharding, WrittenGradients
-from gradhooks.optim.share import Share, State, gradients_of, values_of
-from gradhooks.optim.state import Loan
+from gradhooks.optim.own_shares import OwnShares
+from gradhooks.optim.sharding import Sharding
+from gradhooks.optim.share import Share, values_of
 from gradhooks.reducer.precision import is_16_bit, scale_all
 from gradhooks.reducer.replica import Replica
 from gradhooks.sharded.tensor import ShardedTensor
@@ -42,7 +38,7 @@ class Stepper:
         self.sharding_of: dict[Share, Sharding] = {}  # for those that are divided
         self._shardings: dict[Communicator, Sharding] = {}
         self._adopted: dict[int, torch.Tensor] = {}  # the parameters that have been dealt with, by id
-        self._addresses: list[int] = []  # of the parameters, when they were last known to share no memory
+        self._places: list[Any] | None = None  # their addresses and forms, as of the last step
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -86,29 +82,17 @@ class Stepper:
         for sharding in shardings:
             sharding.catch_up()
         with plain_torch():
-            self._check_parameters()
+            self._follow_memory()
             only_makes_state = self._only_makes_state()
-            for sharding in () if only_makes_state else shardings:
-                sharding.begin_step(optimizer)
+            for sharding in shardings:
+                sharding.state.start_again() if only_makes_state else sharding.begin_step(optimizer)
         try:
-            with _unscaled(optimizer), self._own_shares() as (used, written):
-                result = step()
+            with _unscaled(optimizer):
+                self._fetch_undivided_gradients()
+                with OwnShares(optimizer, self.shares, self.sharding_of, self.masters) as own:
+                    result = step()
             with plain_torch():
-                self._mark_changed()
-                for sharding in shardings:
-                    own = {s: grad for s, grad in written.items() if self.sharding_of[s] is sharding}
-                    if only_makes_state:
-                        sharding.tell_peers(optimizer.state, used, {}, _with_gradients(sharding.shares))
-                        sharding.state_loaded()
-                    else:
-                        sharding.end_step(optimizer.state, used, own)
-                used.clear()
-                for sharding in shardings:
-                    if early_load.was_loaded(
-                        optimizer
-                    ):  # its tensors may be the checkpoint's, which need no update
-                        sharding.state.forget_aliases()
-                    sharding.after_step()
+                self._end_step(own, only_makes_state)
         except BaseException as error:
             for sharding in shardings:
                 sharding.comm.fail(error, "stepping its share of the optimizer")
@@ -163,117 +147,56 @@ class Stepper:
                     key: map_tensors(_local_and_wide, item) for key, item in entry.items() if key != "step"
                 }
 
-    def _check_parameters(self) -> None:
-        for share in self.sharding_of:
-            share.check_form()
-        addresses = [dtensor.local(share.parameter).data_ptr() for share in self.sharding_of]
-        if addresses == self._addresses:
+    def _follow_memory(self) -> None:
+        """Views of the parameters are kept from step to step, so a script that moves one must be noticed."""
+        tensors = [t for t in map(dtensor.local, self._adopted.values()) if _has_address(t)]
+        reads = torch.Tensor.data_ptr, torch.Tensor.stride, attrgetter("shape", "dtype")
+        places = [list(map(read, tensors)) for read in reads]
+        if places == self._places:
             return
         sharers = {id(p) for group in overlapping(parameters_of(self.optimizer)) for p in group}
-        for share in self.sharding_of:
-            if id(share.parameter) in sharers:
+        for share in self.shares.values():
+            share.follow_memory()
+            if share in self.sharding_of and id(share.parameter) in sharers:
                 raise UnsupportedError(
                     f"{share.name!r} has come to share memory with another parameter since optimizer.shard "
                     "divided it among the ranks. Make a new optimizer."
                 )
-        self._addresses = addresses
+        for sharding in self._shardings.values():
+            sharding.follow_memory()
+        self._places = places
 
     # Stepping.
 
     def _only_makes_state(self) -> bool:
-        """torch.distributed.checkpoint makes an optimizer's state by a step at rate 0, perhaps on one rank."""
+        """torch.distributed.checkpoint makes the state by a step at rate 0, perhaps on one rank."""
         optimizer = self.optimizer
         rates = (group.get("lr") for group in optimizer.param_groups)
         has_new_gradients = any(sharding.has_new_gradients() for sharding in self._shardings.values())
         return not any(optimizer.state.values()) and all(map(_is_zero, rates)) and not has_new_gradients
 
-    @contextmanager
-    def _own_shares(self) -> Iterator[tuple[dict[Share, State], WrittenGradients]]:
-        """Inside, the groups and the state name the tensors that this rank steps.
-
-        It gives two dicts that are filled at the end: the items of each entry that the optimizer has used,
-        and the gradients that it has written.
-        """
-        optimizer, used, written = self.optimizer, dict[Share, State](), WrittenGradients()
-        state, groups = optimizer.state, optimizer.param_groups
-        originals: list[dict[str, Any]] = [
-            {key: group[key] for key in ("params", "param_names") if key in group} for group in groups
-        ]
-        inner: dict[Any, State] = defaultdict(
-            dict, {k: v for k, v in state.items() if id(k) not in self.shares}
-        )
-        with plain_torch():
-            swapped, loans = self._lend(state, inner)
-        given = {} if is_torchs(optimizer) else {s: (t.grad, version(t.grad)) for s, t in swapped.items()}  # type: ignore[arg-type]
-        try:
-            for group, original in zip(groups, originals, strict=True):
-                shares = map(self.shares.get, map(id, group["params"]))
-                tensors = [swapped.get(s) if s else p for s, p in zip(shares, group["params"], strict=True)]
-                for key, items in (original | {"params": tensors}).items():
-                    group[key] = [item for item, t in zip(items, tensors, strict=True) if t is not None]
-            optimizer.state = inner  # type: ignore[assignment]
-            yield used, written
-        finally:
-            optimizer.state = state
-            for group, original in zip(groups, originals, strict=True):
-                group.update(original)
-        with plain_torch():
-            for share, tensor in swapped.items():
-                own = inner.pop(tensor, {})
-                used[share] = self._take_back(share, tensor, own, loans.get(share), state)
-                if share in given and (
-                    tensor.grad is not given[share][0] or version(tensor.grad) != given[share][1]
-                ):  # type: ignore[arg-type]
-                    self._note_written(share, tensor.grad, written)
-            state.update(inner)
-
-    def _lend(
-        self, state: dict[Any, State], inner: dict[Any, State]
-    ) -> tuple[dict[Share, torch.Tensor], dict[Share, Loan]]:
-        """Make the tensors that this rank steps, with their gradients, and put their entries into `inner`."""
-        for parameter in self._adopted.values():
+    def _fetch_undivided_gradients(self) -> None:
+        """Only the first step finds any. The reducer then knows that they are needed whole."""
+        for parameter in self._adopted.values() if len(self._adopted) > len(self.shares) else ():
             if id(parameter) not in self.shares and type(parameter.grad) is ShardedTensor:
                 parameter.grad = parameter.grad.value.to_alias()
-        shares = [share for share in _with_gradients(self.shares.values()) if share.is_stepped_here]
-        swapped, loans = {}, {}
-        for share, grad in zip(shares, gradients_of(shares), strict=True):
-            own = state.get(share.parameter, {})
-            if sharding := self.sharding_of.get(share):
-                loans[share] = sharding.state.lend(share, own)
-                own = loans[share].state
-            tensor = self.masters[share].begin_step(own) if share.has_master else share.weights()
-            if grad.dtype != tensor.dtype or not (
-                grad.is_sparse or share.is_even or grad.stride() == tensor.stride()
-            ):
-                # Fused optimizers assume that the strides match.
-                grad = grad.to(tensor.dtype) if grad.is_sparse else torch.empty_like(tensor).copy_(grad)
-            tensor.requires_grad_().grad = grad
-            swapped[share], inner[tensor] = tensor, own
-        return swapped, loans
 
-    def _take_back(
-        self, share: Share, tensor: torch.Tensor, own: State, loan: Loan | None, state: dict[Any, State]
-    ) -> State:
-        if share.has_master:
-            self.masters[share].end_step(tensor, own)
-        elif tensor.data_ptr() != share.address():  # the optimizer has assigned to its `.data`
-            share.weights().copy_(tensor)
-        if loan is None:
-            state[share.parameter] = own
-            return own
-        entry = state.get(share.parameter, {})
-        used = self.sharding_of[share].state.take_back(share, loan._replace(state=own), entry)
-        if entry:
-            state[share.parameter] = entry
-        return used
-
-    def _note_written(self, share: Share, grad: torch.Tensor | None, written: WrittenGradients) -> None:
-        if share in self.sharding_of:
-            written[share] = grad if grad is None else grad.to_dense()
-        elif grad is None:
-            share.parameter.grad = None
-        else:
-            dtensor.local(share.parameter.grad).copy_(grad)
+    def _end_step(self, own: OwnShares, only_makes_state: bool) -> None:
+        optimizer, shardings = self.optimizer, self.shardings
+        self._mark_changed()
+        for sharding in shardings:
+            if only_makes_state:
+                stepped = [share for share in sharding.shares if share.parameter.grad is not None]
+                sharding.tell_peers(optimizer.state, own.used, {}, stepped)
+                sharding.state_loaded()
+            else:
+                written = {s: grad for s, grad in own.written.items() if self.sharding_of[s] is sharding}
+                sharding.end_step(optimizer.state, own.used, written)
+        own.used.clear()
+        for sharding in shardings:
+            if early_load.was_loaded(optimizer):  # its tensors may be a checkpoint's, which needs no update
+                sharding.state.forget_aliases()
+            sharding.after_step(optimizer.state)
 
     def _mark_changed(self) -> None:
         """So that a graph that saved the old weights raises on every rank. Fused optimizers never do that."""
@@ -282,14 +205,14 @@ class Stepper:
                 increment_version([p for p in group["params"] if p.grad is not None])
 
 
-def _with_gradients(shares: Any) -> list[Share]:
-    return [share for share in shares if share.parameter.grad is not None]
-
-
 def _has_plain_memory(parameter: torch.Tensor, grain: Grain) -> bool:
     """A subclass, such as a quantised weight, has none to gather into."""
     whole_or_divisible = grain is Grain.ELEMENT or not dtensor.is_dtensor(parameter)
     return whole_or_divisible and type(values := values_of(parameter)) is torch.Tensor and values.numel() > 0
+
+
+def _has_address(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.nn.Parameter or type(tensor.data) is torch.Tensor
 
 
 def _can_divide(parameter: torch.Tensor) -> bool:

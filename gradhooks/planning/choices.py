@@ -82,7 +82,9 @@ def choose_splits(
     sizes, rows_ms = {parameter.name: parameter.nbytes for parameter in parameters}, 0.0
     for name in sorted(tables, key=sizes.__getitem__, reverse=True):
         candidate = _with_split(best.parameters, name, tables[name])
-        own_ms = link.latency_ms + link.time(round(gather_bytes(tables[name].row_bytes, link.ranks, link.scatters)))
+        own_ms = link.latency_ms + link.time(
+            round(gather_bytes(tables[name].row_bytes, link.ranks, link.scatters))
+        )
         own_ms += _CALLS_PER_TABLE * link.host_ms
         if (cost := _cost(candidate, link, end_ms) + rows_ms + own_ms) < best.cost_ms:
             best, rows_ms = Choice(candidate, link, cost), rows_ms + own_ms

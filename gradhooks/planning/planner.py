@@ -222,7 +222,11 @@ class Planner:
     def _link(self, everyone: Sequence[Mapping[str, Any]]) -> Link:
         """The rank that arrives last waits for nobody, so the least time is the link's own."""
         latency, busy = min(each["latency"] for each in everyone), min(each["load"][1] for each in everyone)
-        sent = [wire_bytes(b.nbytes, b.compact, self._ranks, self.scatters) for b in self.plan.buckets if b.split != "rows"]
+        sent = [
+            wire_bytes(b.nbytes, b.compact, self._ranks, self.scatters)
+            for b in self.plan.buckets
+            if b.split != "rows"
+        ]
         ms_per_byte = max(busy - latency * len(sent), busy / 10) / max(1, sum(sent))
         return Link(latency, ms_per_byte, min(each["host"] for each in everyone), self._ranks, self.scatters)
 

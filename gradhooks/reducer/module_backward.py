@@ -128,7 +128,7 @@ class ModuleBackward:
             self._replica.buffer_sync.send(self._buffers, root)
 
     def complete_reduction(self) -> None:
-        """Collective, with all transfers waited for. It runs even if backward has raised, as the peers' does."""
+        """Collective, with all transfers waited for. The peers do this even if backward has raised."""
         self._by_items = self._weighting.factor() if self._weighting else None
         if isinstance(self._packer, ParcelPacker):
             comm = self._replica.comm

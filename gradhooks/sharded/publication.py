@@ -26,6 +26,7 @@ class Publication:
         assert comm.state_server is not None
         self.rank, self.world, self.what, self.keeps_copies = comm.rank, comm.world, what, keeps_copies
         self.key: str | None = None
+        self.is_touched = False  # one of its tensors has been edited, or has got a whole copy
         self._server = comm.state_server
 
     def publish(self, key: str, shares: Mapping[str, torch.Tensor], devices: Iterable[torch.device]) -> None:

@@ -82,7 +82,7 @@ def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
 
 
 @cache
-def split_evenly(shape: torch.Size, strides: tuple[int, ...], world: int, by_rows: bool = False) -> Split:
+def split_evenly(shape: torch.Size, strides: tuple[int, ...], world: int, by_rows: bool) -> Split:
     """With `by_rows`, no row is cut even if the ranks' shares are then uneven."""
     numel = shape.numel()
     rows = shape[memory_order(shape, strides)[0]] if numel > 1 else 1

@@ -79,6 +79,8 @@ class ShardedTensor(subclasses.Memoryless):
     @data.setter
     def data(self, tensor: torch.Tensor) -> None:
         subclasses.set_data(self, tensor)
+        if self.value.publication is not None:
+            self.value.publication.is_touched = True
         if isinstance(tensor, ShardedTensor):
             self.value = tensor.value
         else:

@@ -100,6 +100,7 @@ class ShardedValue:
 
     def keep_copy(self) -> torch.Tensor:
         if self.whole is None:
+            self._touch()
             whole = self.split.empty(self.dtype, self.device)
             if self.edits.starts_from_zero:
                 self.whole = Edits(self.edits.steps).applied_to([whole.zero_()])[0]
@@ -115,12 +116,17 @@ class ShardedValue:
 
     def edit(self, edits: Edits, latest: Edits) -> None:
         """`edits` are all the edits so far, of which `latest` are new. It must not be overwritten."""
+        self._touch()
         self.edits = edits
         if edits is ZEROED:
             self.publication = self.share = None
         if self.whole is not None:
             self.whole.copy_(latest.applied_to([self.whole])[0])
             self._checksum = None if self._checksum is None else self._checksum_now()
+
+    def _touch(self) -> None:
+        if self.publication is not None:
+            self.publication.is_touched = True
 
     def _checksum_now(self) -> torch.Tensor:
         assert self.whole is not None

@@ -36,7 +36,8 @@ class Auto(Size):
         if sum(parameter.nbytes for parameter in sent) < _MEASURABLE:
             return [[parameter.name for parameter in parameters]]
         sent = [
-            replace(p, nbytes=wire_bytes(p.nbytes, p.compact, link.ranks, link.scatters)) if p.compact else p for p in sent
+            replace(p, nbytes=wire_bytes(p.nbytes, p.compact, link.ranks, link.scatters)) if p.compact else p
+            for p in sent
         ]
         ready = list(accumulate((parameter.ready_ms or 0.0 for parameter in sent), max))
         links = [replace(link, ms_per_byte=link.ms_per_byte * factor) for factor in _SPREAD]

@@ -1,4 +1,4 @@
-"""A seeded property test: whatever a loop reads or edits, on any ranks, a sharded job acts as one process does.
+"""A seeded property test: whatever a loop reads or edits, on any ranks, a sharded job acts as one process.
 
 If some ranks make an edit that the others do not, the job must raise, unless the edit has no effect.
 GRADHOOKS_TEST_SEEDS=0:3000 runs more seeds.
@@ -97,9 +97,8 @@ class Loop:
         if kind == "write" and target == "kept":  # ranks have kept different tensors
             return
         self.has_differed |= "write" in kind and some is not everyone
-        self.log.append(
-            f"{kind} {target} {number} on {list(some)}, line {getattr(getattr(use, '__code__', 0), 'co_firstlineno', use)}"
-        )
+        line = use.__code__.co_firstlineno if hasattr(use, "__code__") else use
+        self.log.append(f"{kind} {target} {number} on {list(some)}, line {line}")
         if self.rank in some:
             seen = [self.apply(side, kind, use, target, number, pick) for side in self.sides]
             if "read" in kind and not self.has_differed:

@@ -40,14 +40,14 @@ def _restore(run_on):
     run_on(2, slow_down, 0)
 
 
-def slow_down(rank, world, device, seconds, original=(gather._gather, partition._FIRST_BUCKET_BYTES)):
+def slow_down(rank, world, device, seconds, original=(gather._Launch.run, partition._FIRST_BUCKET_BYTES)):
     """Small buckets whose weights come late on CPU. On the simulator, a read that does not wait is a race."""
 
     def slow(*args):
         time.sleep(seconds if device == "cpu" else 0)
         original[0](*args)
 
-    gather._gather, partition._FIRST_BUCKET_BYTES = (slow, 256) if seconds else original
+    gather._Launch.run, partition._FIRST_BUCKET_BYTES = (slow, 256) if seconds else original
 
 
 @cache

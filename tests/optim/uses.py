@@ -87,6 +87,11 @@ WRITES = [
     lambda t: setattr(t, "data", t * 0.7),
     lambda t: t.unsqueeze_(0).mul_(2).squeeze_(0) if not t.requires_grad else None,
     lambda t: torch.from_dlpack(t.detach()).mul_(0.6),
+    # These change nothing, so one rank may do them alone.
+    lambda t: t.add_(0),
+    lambda t: t.copy_(t.clone()),
+    lambda t: t.mul_(1),
+    lambda t: t.clamp_(max=1e9),
 ]
 """To any tensor."""
 

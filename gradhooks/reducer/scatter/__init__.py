@@ -1,1 +1,1 @@
-"""With `optimizer.shard`, backward reduce-scatters each bucket, and leaves each rank only its share of the mean."""
+"""With `optimizer.shard`, backward reduce-scatters each bucket, and a rank keeps only its share."""

@@ -99,7 +99,9 @@ class ParcelPacker(Packer):
         sizes = {number: world * chunk for number, chunk in zip(block.numbers, block.chunks, strict=True)}
         if short := [n for n, size in sizes.items() if n not in flats or splits[n].numel < size]:
             lengths = [sizes[number] for number in short]
-            padded = dict(zip(short, parcel.mean.new_zeros(sum(lengths)).split_with_sizes(lengths), strict=True))
+            padded = dict(
+                zip(short, parcel.mean.new_zeros(sum(lengths)).split_with_sizes(lengths), strict=True)
+            )
             if given := [number for number in short if number in flats]:
                 foreach_copy([padded[n][: splits[n].numel] for n in given], [flats[n] for n in given])
             flats |= padded

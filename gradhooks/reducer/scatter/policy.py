@@ -51,7 +51,7 @@ class GradientShares(Publication):
         self._reads = reads
 
     def before_fetching(self, names: Collection[str]) -> None:
-        """The optimizer's step may fetch one too, but only because a peer's script has, so it is not blamed."""
+        """The optimizer's step is not blamed, since it fetches only what a peer's script has."""
         self._reads.fetched.update(map(int, names))
         callers = (frame.f_globals.get("__name__") for frame in frames(sys._getframe()))
         if self._reads.first_by is None and "gradhooks.optim.stepper" not in callers:
@@ -83,7 +83,7 @@ class ScatterPolicy:
             and all(type(p) is torch.nn.Parameter or dtensor.is_dtensor(p) for p in parameters)
         )
         forms = forms if self.is_possible else []
-        self.splits = [split_evenly(form.shape, form.strides, world) for form in forms]
+        self.splits = [split_evenly(form.shape, form.strides, world, False) for form in forms]
         self._sizes = [form.shape.numel() * form.kind.dtype.itemsize for form in forms]
         self._needed = {
             n for n, f in enumerate(forms) if f.shape.numel() < 2 or dtensor.is_dtensor(parameters[n])

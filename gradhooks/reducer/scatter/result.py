@@ -1,4 +1,4 @@
-"""The end of a backward that has reduce-scattered: from the parcels' shares to what goes into each `.grad`."""
+"""The end of a backward that has reduce-scattered: from the parcels to what goes into each `.grad`."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -8,13 +8,12 @@ from gradhooks._torch.autograd import foreach_add, foreach_copy
 from gradhooks.buckets.layout import Kind
 from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.stream import Work
-from gradhooks.comm.transport import Transport
 from gradhooks.reducer.module_reducer import ModuleReducer
 from gradhooks.reducer.precision import scale_all
 from gradhooks.reducer.scatter.parcel import Parcel
 from gradhooks.reducer.scatter.policy import GradientShares
 from gradhooks.reducer.unbucketed import UnbucketedGradients, add_rows
-from gradhooks.sharded.gather import all_gather_shares
+from gradhooks.sharded.gather import ShareGather
 from gradhooks.sharded.norms import Norms
 from gradhooks.sharded.tensor import ShardedTensor
 from gradhooks.sharded.value import ShardedValue
@@ -92,10 +91,7 @@ class ScatteredResult:
         flats = [split.flat(self._wholes[number]) for split, number in zip(splits, numbers, strict=True)]
         places = [flat[split.span(self._comm.rank)] for flat, split in zip(flats, splits, strict=True)]
         foreach_copy(places, list(map(self._own, numbers)))
-
-        def gather(transport: Transport) -> None:
-            all_gather_shares(flats, [split.chunk for split in splits], transport)
-
+        gather = ShareGather(flats, [split.chunk for split in splits], self._comm.rank, self._comm.world)
         return self._reducer.channels[flats[0].device].submit(gather, "the gradients that are needed whole")
 
     def _own(self, number: int) -> torch.Tensor:
