@@ -26,10 +26,14 @@ class _Loop:
         self.backward: weakref.ref[_ScaledBackward] | None = None
         # It has scaled something that has not reached a wrapper, so the script may pass that on by hand.
         self.unclaimed: weakref.ref[GradScaler] | None = None
-        self.is_stepping = False
+        self.is_stepping = self.has_scaled = False
 
 
 _loop = _Loop()
+
+
+def has_scaled_a_loss() -> bool:
+    return _loop.has_scaled
 
 
 class _ScaledBackward:
@@ -105,6 +109,7 @@ def _notice_scalers() -> Callable[[GradScaler, torch.Tensor], torch.Tensor]:
 @never_compiled
 def _mark(scaler: GradScaler, scaled: Any) -> None:
     _loop.unclaimed = reference = weakref.ref(scaler)
+    _loop.has_scaled = True
 
     def hook(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.grad_fn is not None:

@@ -16,7 +16,8 @@ from gradhooks.sharded.edits import Edits
 from gradhooks.sharded.tensor import plain, value_of
 
 _Group = tuple[list[str], list[torch.Tensor]]  # of one dtype and device, with their names
-_SAMPLED_VALUES = 16 << 20  # of all weights together, in a step before which no edit has been seen
+# How many values of all weights together are read in a step before which no edit has been seen.
+_SAMPLED_VALUES = {"cpu": 2 << 20, "cuda": 16 << 20}
 
 
 def of_tensors(what: str, tensors: Mapping[str, Any]) -> Iterator[Numbers]:
@@ -42,13 +43,14 @@ class Weights:
 
     def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
         """It is valid for as long as they have the same memory."""
-        most, values = _SAMPLED_VALUES // max(len(parameters), 1), map(values_of, parameters.values())
-        named = zip(parameters, values, strict=True)
+        named = zip(parameters, map(values_of, parameters.values()), strict=True)
         self._wholes = {name: borrowed_view(each) for name, each in named if type(each) is torch.Tensor}
-        samples = {
-            name: whole.as_strided((most,), (1,)) if whole.numel() > most and is_dense(whole) else whole
-            for name, whole in self._wholes.items()
-        }
+        samples = {}
+        for name, whole in self._wholes.items():
+            most = _SAMPLED_VALUES[whole.device.type] // len(parameters)
+            samples[name] = (
+                whole.as_strided((most,), (1,)) if whole.numel() > most and is_dense(whole) else whole
+            )
         self._samples = list(_by_kind(_readable(samples)))
 
     def numbers(self, in_full: bool) -> Iterator[Numbers]:

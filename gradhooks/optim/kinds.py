@@ -60,6 +60,12 @@ def is_torchs(optimizer: torch.optim.Optimizer) -> bool:
     return _known_grain(kind) is not None
 
 
+def may_write_gradients(optimizer: torch.optim.Optimizer) -> bool:
+    """False only for the common ones that are known not to."""
+    is_common = is_torchs(optimizer) and isinstance(optimizer, torch.optim.Adam | torch.optim.SGD)
+    return not is_common or any(group.get("nesterov") for group in optimizer.param_groups)
+
+
 def wraps_another(optimizer: torch.optim.Optimizer) -> bool:
     """Such an optimizer is not sharded itself. It sees whole tensors, and the ones inside it are sharded."""
     kind: type = type(optimizer)

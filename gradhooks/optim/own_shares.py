@@ -13,7 +13,7 @@ from gradhooks._torch import dtensor
 from gradhooks._torch.autograd import foreach_copy, version
 from gradhooks._torch.ddp import plain_torch
 from gradhooks.optim import masters
-from gradhooks.optim.kinds import is_torchs
+from gradhooks.optim.kinds import is_torchs, may_write_gradients
 from gradhooks.optim.sharding import Sharding, WrittenGradients
 from gradhooks.optim.share import Share, State, gradients_of, values_of
 from gradhooks.optim.state import Loan
@@ -68,7 +68,9 @@ class OwnShares:
     def _lend(self) -> None:
         shares = [s for s in self._shares.values() if s.is_stepped_here and s.parameter.grad is not None]
         to_follow = []
-        for share, grad in zip(shares, gradients_of(shares), strict=True):
+        for share, grad in zip(
+            shares, gradients_of(shares, may_write_gradients(self._optimizer)), strict=True
+        ):
             if sharding := self._sharding_of.get(share):
                 self._loans[share] = sharding.state.lend(share, self._state)
                 own = self._loans[share].state

@@ -6,27 +6,32 @@ The results follow from shapes and the number of ranks alone, so ranks need not 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import torch
+
 # The first buckets are small, since the next forward waits for them.
-_FIRST_BUCKET_BYTES, _BUCKET_BYTES, _LEAST_SHARE_BYTES = 1 << 20, 32 << 20, 256 << 10
+_FIRST_BUCKET_BYTES, _LEAST_SHARE_BYTES = 1 << 20, 256 << 10
+# The layers of the last bucket are computed only after the whole gather, and a CPU takes long over them.
+_BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
 
 
 class Size(NamedTuple):
     nbytes: int
-    kind: Hashable  # a bucket holds one
+    dtype: torch.dtype
+    device: torch.device
 
 
 def into_buckets(sizes: Sequence[Size], world: int) -> list[list[int]]:
-    """Runs of neighbours, by their places in `sizes`. A tensor that fills a bucket gets its own."""
+    """Runs of neighbours of one dtype and device, by their places in `sizes`. A large tensor is alone."""
     buckets: list[list[int]] = []
     filling: dict[Hashable, tuple[list[int], int]] = {}
-    largest = max(_BUCKET_BYTES, world * _LEAST_SHARE_BYTES)
     for place, size in enumerate(sizes):
-        bucket, room = filling.get(size.kind, ([], 0))
+        kind, largest = size[1:], max(_BUCKET_BYTES[size.device.type], world * _LEAST_SHARE_BYTES)
+        bucket, room = filling.get(kind, ([], 0))
         if room <= 0 or size.nbytes >= largest:
             bucket, room = [], min(_FIRST_BUCKET_BYTES << min(len(buckets), 20), largest)
             buckets.append(bucket)
         bucket.append(place)
-        filling[size.kind] = bucket, room - size.nbytes
+        filling[kind] = bucket, room - size.nbytes
     return buckets
 
 

@@ -74,7 +74,7 @@ class Sharding:
     ) -> list[Share]:
         """Local: divide these, which are in the module's order. No row is cut of those in `by_rows`."""
         config, comm, weights = replica.config.optimizer, self.comm, list(map(values_of, parameters.values()))
-        sizes, is_even = [Size(w.nbytes, (w.dtype, w.device)) for w in weights], grain is Grain.ELEMENT
+        sizes, is_even = [Size(w.nbytes, w.dtype, w.device) for w in weights], grain is Grain.ELEMENT
         if is_even:
             named = zip(parameters, weights, strict=True)
             splits = [split_evenly(w.shape, w.stride(), comm.world, name in by_rows) for name, w in named]
@@ -272,7 +272,7 @@ class Sharding:
         before_each_replay(self)
 
     def settle_state(self) -> None:
-        """Before a CUDA graph is captured or replayed. It is collective if the script has edited the state."""
+        """Before a CUDA graph is captured or replayed. Collective if the script has edited the state."""
         if self.state.has_edits():
             self.comm.control.all_reduce_object("an edit of the optimizer's state", 0, max)
         self.state.write_back()

@@ -74,8 +74,8 @@ class Share:
         return self.split.share_of(whole.to_dense(), self.rank).view(self.shape)
 
 
-def gradients_of(shares: Sequence[Share]) -> list[torch.Tensor]:
-    """What this rank steps of each `.grad`, as a copy, since an optimizer may write its gradients."""
+def gradients_of(shares: Sequence[Share], copies: bool) -> list[torch.Tensor]:
+    """What this rank steps of each `.grad`. `copies` is for an optimizer that may write its gradients."""
     grads: list[Any] = [None] * len(shares)
     scattered: dict[int, ShardedValue] = {}
     whole: dict[int, torch.Tensor] = {}
@@ -87,13 +87,13 @@ def gradients_of(shares: Sequence[Share]) -> list[torch.Tensor]:
             and (value.split is share.split or value.split == share.split)
         ):
             scattered[place] = value
-        elif (part := share.part_of(plain(grad).detach())).is_sparse or share.split is None:
+        elif (part := share.part_of(plain(grad).detach())).is_sparse or share.split is None or not copies:
             grads[place] = part
         else:
             whole[place] = part
     if scattered:
         for place, flat in zip(
-            scattered, edited_shares(list(scattered.values()), shares[0].rank), strict=True
+            scattered, edited_shares(list(scattered.values()), shares[0].rank, copies), strict=True
         ):
             grads[place] = flat.view(shares[place].shape)
     if whole:

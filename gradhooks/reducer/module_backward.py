@@ -114,6 +114,7 @@ class ModuleBackward:
                 reducer.bucket_reducer.comm_hook or not self._unused.issuperset(bucket.numbers)
             ):
                 self._queue.start_grad_sync(reducer, bucket)
+        reducer.scatter.add_orders(report.norm_orders)
         for parcel in self._parcels():  # another stream may have allocated it
             self._packer.stream(parcel.mean.device).before_reading((parcel.mean,))
         if self._narrower:

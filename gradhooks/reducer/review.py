@@ -142,9 +142,7 @@ class Review:
         reducer, log = self._reducer, self._replica.log
         reducer.planner.scatters = reducer.scatter.is_on
         log.scattering(self._step, reducer.scatter.is_on)
-        if fallback := reducer.scatter.review(
-            from_bits(report.fetched), report.fetched_by, report.norm_orders
-        ):
+        if fallback := reducer.scatter.review(from_bits(report.fetched), report.fetched_by):
             names = [reducer.names[number] for number in fallback.numbers]
             log.read_often(names, fallback.line, all_reduces=not reducer.scatter.is_on)
 

@@ -10,9 +10,6 @@ from gradhooks.buckets.inspection import largest_magnitudes
 from gradhooks.comm.stream import Channel, Work
 from gradhooks.sharded.edits import UNEDITED, Edits
 
-USUAL_ORDERS = 2.0, math.inf
-"""Clipping uses the first. The second shows whether a gradient is finite, which GradScaler asks."""
-
 
 class Norms:
     """For the gradients of one dtype and device, after one backward. Every rank gets the same bits."""

@@ -141,11 +141,14 @@ def by_edits(values: Iterable[ShardedValue]) -> dict[Edits, list[int]]:
     return groups
 
 
-def edited_shares(values: Sequence[ShardedValue], rank: int) -> list[torch.Tensor]:
-    """A flat copy of this rank's share of each, with its edits. None of them may be overwritten."""
+def edited_shares(values: Sequence[ShardedValue], rank: int, copies: bool = True) -> list[torch.Tensor]:
+    """This rank's share of each, flat and with its edits. None of them may be overwritten.
+
+    Without `copies`, a share that has no edits is the published one, which the caller must not write.
+    """
     shares = [value.own_share(rank) for value in values]
     for edits, places in by_edits(values).items():
-        copying = edits.then("mul", 1) if edits is UNEDITED else edits
+        copying = edits.then("mul", 1) if edits is UNEDITED and copies else edits
         for place, share in zip(places, copying.applied_to([shares[p] for p in places]), strict=True):
             shares[place] = share
     return shares

@@ -66,8 +66,12 @@ class ParcelPacker(Packer):
         self.stream(batch.kind.device).before_reading(parts.values())
         if self.inspector.takes_samples:
             self.inspector.sample(list(parts), list(parts.values()))
-        if parts and self.inspector.check and not batch.is_compact:  # the compact hop's check covers the rest
-            self.inspector.look_later(list(parts), list(parts.values()))
+        if parts and self.inspector.check and not batch.is_compact:  # the compact hop has a check of its own
+            if batch.kind.device.type == "cpu":  # they are still in cache
+                for number, part in parts.items():
+                    self.show(number, part)
+            else:
+                self.inspector.look_later(list(parts), list(parts.values()))
         for number, part in parts.items():
             self._held[number] = self._held[number] + part if number in self._held else part
 

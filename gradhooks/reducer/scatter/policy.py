@@ -5,6 +5,7 @@ all-reduce, which overlaps with backward. All ranks must choose alike, so everyt
 a control round: at the end of backward, or in the optimizer's step.
 """
 
+import math
 import sys
 import weakref
 from collections import deque
@@ -18,8 +19,8 @@ from gradhooks._torch.autograd import in_backward
 from gradhooks.buckets.layout import Bucket, Form
 from gradhooks.codecs import Codec
 from gradhooks.comm.communicator import Communicator
+from gradhooks.health.scaler import has_scaled_a_loss
 from gradhooks.reducer.scatter.parcel import ParcelLayout
-from gradhooks.sharded.norms import USUAL_ORDERS
 from gradhooks.sharded.publication import Publication
 from gradhooks.sharded.split import split_evenly
 from gradhooks.sharded.value import ShardedValue
@@ -93,7 +94,8 @@ class ScatterPolicy:
         self._steps, self._retry_at, self._retry_after = 0, 0, _FIRST_RETRY
         self._layouts: weakref.WeakKeyDictionary[Bucket, ParcelLayout] = weakref.WeakKeyDictionary()
         self._handed_out: deque[list[weakref.ref[ShardedValue]]] = deque()  # by the latest backwards
-        self.reads, self.orders = Reads(), set(USUAL_ORDERS)
+        self.reads = Reads()
+        self.orders = {2.0}  # of the norms that every rank gets after each backward
         self._choose()
 
     def layout_of(self, bucket: Bucket) -> ParcelLayout:
@@ -121,19 +123,21 @@ class ScatterPolicy:
                 if value.publication is not None:
                     value.let_go()
         reads = self.reads
+        if self.is_on and math.inf not in self.orders and has_scaled_a_loss():
+            reads.orders.add(math.inf)  # it shows whether a gradient is finite, which a GradScaler will ask
         found = reads.fetched, [reads.first_by] if reads.first_by else [], sorted(reads.orders)
         reads.fetched, reads.first_by = set(), None
         reads.orders.clear()
         return found
 
-    def review(
-        self, fetched: Sequence[int], lines: Sequence[str], orders: Sequence[float]
-    ) -> Fallback | None:
-        """Collective, after a step, with what any rank has reported."""
+    def add_orders(self, orders: Sequence[float]) -> None:
+        """Collective, with those that any rank has reported."""
+        self.orders.update(sorted(set(orders) - self.orders, reverse=True)[: _MOST_ORDERS - len(self.orders)])
+
+    def review(self, fetched: Sequence[int], lines: Sequence[str]) -> Fallback | None:
+        """Collective, after a step, with the reads that any rank has reported."""
         self._steps += 1
-        if new_orders := sorted(set(orders) - self.orders)[: _MOST_ORDERS - len(self.orders)]:
-            self.orders.update(new_orders)
-        elif self._read_often and self._steps >= self._retry_at:
+        if self._read_often and self._steps >= self._retry_at:
             self._read_often, self._retry_after = set(), 2 * self._retry_after
             self._choose()
         often = []
