@@ -97,6 +97,7 @@ class StepInputs:
 class StepAgreement:
     def __init__(self, comm: Communicator) -> None:
         self._comm, self._check = comm, step_check_of(comm)
+        self.loaded: dict[str, float] = {}  # a number for each tensor of state that is newly loaded
 
     def propose(self, inputs: StepInputs, has_edited_weights: bool, doubts_gradients: bool) -> Sequence[Any]:
         """Local. Returns this rank's part of the control round. A captured step compares no values."""
@@ -125,6 +126,7 @@ class StepAgreement:
             advice = _UNSYNCHRONISED if all_said.doubts_gradients else _SAME_EDITS
             self._take_numbers(inputs, all_said.has_edited_weights, advice)
             self._check.compare_all()
+        self.loaded = {}
 
     def _is_checked(self, inputs: StepInputs) -> bool:
         is_wanted = any(replica.config.watchdog.check_weights_every for replica in inputs.replicas)
@@ -141,6 +143,7 @@ class StepAgreement:
                     "the optimizer's {}", {n: v for n, v in settings.items() if torch.is_tensor(v)}
                 ),
                 *fingerprints.of_scalars("the optimizer's count of steps for {}", counts),
+                *fingerprints.of_scalars("the loaded state {}", self.loaded),
                 *fingerprints.of_tensors(_STATE, inputs.tensors[_STATE]),
                 *numbers,
             ]

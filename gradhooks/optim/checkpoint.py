@@ -11,10 +11,13 @@ import torch
 from gradhooks._torch import dtensor
 from gradhooks._torch.ddp import map_tensors, plain_torch
 from gradhooks.hooks.optimizer_steps import parameters_of
+from gradhooks.optim import fingerprints
 from gradhooks.optim.entries import Path, Unavailable, map_leaves
 from gradhooks.optim.memory import is_dense
 from gradhooks.optim.partial_tensor import PartialTensor, whole
+from gradhooks.optim.sharding import Sharding
 from gradhooks.optim.share import Share, State
+from gradhooks.optim.state import name_of
 from gradhooks.optim.stepper import Stepper
 from gradhooks.sharded.split import Split, owned_by
 from gradhooks.sharded.tensor import ShardedTensor, copies_on_host
@@ -74,6 +77,9 @@ def load_own_share(stepper: Stepper, load: Callable[[], None]) -> None:
     optimizer = stepper.optimizer
     parts: dict[Share, State] = {}
     splits: dict[tuple[Share, Path], Split] = {}
+    numbers: dict[Sharding, dict[str, float]] = defaultdict(
+        dict
+    )  # to compare with what the peers have loaded
 
     def cut(share: Share, path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -81,12 +87,17 @@ def load_own_share(stepper: Stepper, load: Callable[[], None]) -> None:
         if (split := _split_for(share, leaf)) is None:
             return dtensor.local(whole(leaf)).clone()
         splits[share, path] = split
+        if not isinstance(leaf, PartialTensor):
+            leaf = whole(leaf)
+            numbers[stepper.sharding_of[share]][name_of(share, path)] = fingerprints.of_loaded(
+                dtensor.local(leaf)
+            )
         return _own_part(share, leaf, split)
 
     def divide(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-        numbers = [number for group in saved["param_groups"] for number in group["params"]]
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
         state = dict(saved["state"])
-        for number, parameter in zip(numbers, parameters_of(optimizer), strict=False):  # torch compares them
+        for number, parameter in zip(keys, parameters_of(optimizer), strict=False):  # torch compares them
             if (share := stepper.shares.get(id(parameter))) is not None and state.get(number):
                 state[number] = parts[share] = map_leaves(partial(cut, share), dict(state[number]))
         return saved | {"state": state}
@@ -108,7 +119,7 @@ def load_own_share(stepper: Stepper, load: Callable[[], None]) -> None:
         for master in stepper.masters.values():
             master.was_loaded()
         for sharding in stepper.shardings:
-            sharding.state_loaded()
+            sharding.state_loaded(numbers[sharding])
 
     with (
         optimizer.register_load_state_dict_pre_hook(divide),

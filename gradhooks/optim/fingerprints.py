@@ -69,6 +69,16 @@ def of_scalars(what: str, values: Mapping[str, Any]) -> Iterator[Numbers]:
         )
 
 
+def of_loaded(tensor: torch.Tensor) -> float:
+    """This waits for the device. It adds in float64, since ranks may load onto different ones."""
+    values = tensor.detach().to_dense()
+    if not values.numel():
+        return 0.0
+    values = values if values.is_floating_point() or values.is_complex() else values.double()
+    norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float64))
+    return norm.item() + values[(0,) * values.dim()].real.item() / 2
+
+
 def _norms(what: str, groups: Iterable[_Group], signed: bool) -> Iterator[Numbers]:
     """Each tensor's norm. If it is to be `signed`, half of its first value is added to that."""
     for names, group in groups:

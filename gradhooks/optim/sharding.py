@@ -126,6 +126,7 @@ class Sharding:
         self._stepped = [share for share in self.shares if share.parameter.grad is not None]
         changes, server = self.state.changes(optimizer.state), self.comm.state_server
         assert server is not None
+        changes |= self.state.not_yet_divided(self._stepped, optimizer.state)
         if self.comm.is_capturing():
             self._prepare_for_replays()
         inputs = StepInputs(
@@ -189,8 +190,9 @@ class Sharding:
             if gradient != "kept":
                 written[share] = None if gradient == "cleared" else values_of(share.parameter).new_empty(0)
 
-    def state_loaded(self) -> None:
-        """Local. A peer that is still reading the earlier state gets that."""
+    def state_loaded(self, numbers: dict[str, float]) -> None:
+        """Local, with a number for each loaded tensor. A peer can still read the earlier state."""
+        self._agreement.loaded = numbers
         assert self.comm.state_server is not None
         loads = _loads.setdefault(self.comm, Counter())
         loads[self._layout] += 1

@@ -6,8 +6,9 @@ tensor that the optimizer never asks for, such as Lookahead's slow weights, is l
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -126,6 +127,19 @@ class DividedState:
                     held.let_go()
         return changed
 
+    def not_yet_divided(self, shares: Collection[Share], state: dict[Any, State]) -> dict[str, torch.Tensor]:
+        """By name, the tensors of entries that come from elsewhere, as from another optimizer."""
+        found: dict[str, torch.Tensor] = {}
+
+        def note(share: Share, path: Path, leaf: Any) -> None:
+            if isinstance(leaf, torch.Tensor):
+                found[name_of(share, path)] = leaf
+
+        for share in shares:
+            if not self._parts.get(share):
+                map_leaves(partial(note, share), dict(state.get(share.parameter, {})))
+        return found
+
     def named(self, state: dict[Any, State]) -> dict[str, Any]:
         """What stands in the place of each divided tensor."""
         return {
@@ -224,12 +238,12 @@ class DividedState:
     def divide(self, share: Share, path: Path, split: Split, own: torch.Tensor, before: Any) -> ShardedTensor:
         """A tensor that reads as the whole, of which this rank has `own`. It is `before`, if that can be."""
         parts, flat = self._parts.setdefault(share, {}), own.as_strided((own.numel(),), (1,))
-        name, earlier = f"{share.name}/{'/'.join(map(str, path))}", parts.get(path)
-        is_same = type(before) is ShardedTensor and (before.dtype, before.device) == (own.dtype, own.device)
-        if is_same and before.value.split == split and (before.value.publication in (None, self.publication)):
+        name, earlier = name_of(share, path), parts.get(path)
+        form = torch.strided, split.shape, own.dtype, own.device
+        if type(before) is ShardedTensor and _form(before) == form and before.stride() == split.strides:
             tensor, whole = before, before.value.whole
             tensor.value.restart(self.publication, flat)
-            tensor.value.name, tensor.value.norms = name, None
+            tensor.value.name, tensor.value.split, tensor.value.norms = name, split, None
         else:
             tensor = ShardedTensor.of(ShardedValue(self.publication, name, split, flat))
             whole = before.value.whole if type(before) is ShardedTensor else before
@@ -237,8 +251,7 @@ class DividedState:
                 self._expire(earlier.value)
             if before is None:
                 self.replaced.add(name)
-        form = torch.strided, split.shape, own.dtype, own.device
-        if type(whole) is torch.Tensor and (whole.layout, whole.shape, whole.dtype, whole.device) == form:
+        if type(whole) is torch.Tensor and _form(whole) == form:
             storage = weakref.ref(whole.untyped_storage())
             self._aliases.append(_Alias(tensor.value, storage, int(whole.storage_offset()), whole.stride()))
         parts[path] = _Part(tensor.value, own, flat)
@@ -263,7 +276,7 @@ class DividedState:
                 value.to_alias()
 
     def forget_aliases(self) -> None:
-        self._aliases = []
+        self._aliases, self.replaced = [], set()
 
     def write_back(self) -> None:
         """Between two replays of a CUDA graph, which steps the shares in place: put the edits into those."""
@@ -320,6 +333,14 @@ class DividedState:
         if tensor.numel() != 1:
             raise wrong_shape(share, tensor)
         return None
+
+
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.layout, tensor.shape, tensor.dtype, tensor.device
+
+
+def name_of(share: Share, path: Path) -> str:
+    return "/".join([share.name, *map(str, path)])
 
 
 def wrong_shape(share: Share, tensor: torch.Tensor) -> UnsupportedError:

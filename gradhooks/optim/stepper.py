@@ -188,7 +188,7 @@ class Stepper:
             if only_makes_state:
                 stepped = [share for share in sharding.shares if share.parameter.grad is not None]
                 sharding.tell_peers(optimizer.state, own.used, {}, stepped)
-                sharding.state_loaded()
+                sharding.state_loaded({})
             else:
                 written = {s: grad for s, grad in own.written.items() if self.sharding_of[s] is sharding}
                 sharding.end_step(optimizer.state, own.used, written)

@@ -18,6 +18,7 @@ from gradhooks.telemetry.records import NonFiniteRecord, ParameterTiming, StepRe
 from gradhooks.telemetry.sampling import EVERY_BUCKET_UNTIL, STRIDE
 
 _READ_EVERY = 1.0  # seconds
+_MOST_READERS = 3
 
 
 class RunLog:
@@ -90,18 +91,19 @@ class RunLog:
             self.recorder.emit({"kind": "scatter", "model": self._model, "step": step, "on": is_on})
 
     def read_often(self, names: list[str], line: str, all_reduces: bool) -> None:
-        """The loop keeps reading these scattered gradients whole. Each line is named once."""
-        if self._comm.rank == 0 and (line, all_reduces) not in self._readers:
+        """The loop keeps reading these gradients whole. The first few such lines are named, once each."""
+        is_new = (line, all_reduces) not in self._readers and len(self._readers) < _MOST_READERS + all_reduces
+        if self._comm.rank == 0 and is_new:
             self._readers.add((line, all_reduces))
             cure = (
-                "Gradients are all-reduced from now on, which with optimizer.shard sends half as much again"
+                "Gradients are all-reduced from now on, so a step sends 1.5 times as many bytes"
                 if all_reduces
                 else "From now on every rank gathers those as backward ends"
             )
             report(
                 "warning",
                 f"the loop keeps needing the whole gradient of {summarize(names)}. The cause is {line}. "
-                f"{cure}. Norms, clipping, GradScaler and zero_grad() cost nothing of the kind.",
+                f"{cure}. Norms, clipping, GradScaler and zero_grad() need no whole gradient.",
             )
 
     def wants_details(self, step: int) -> bool:

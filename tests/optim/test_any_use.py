@@ -55,7 +55,8 @@ class Loop:
             for side in self.sides:
                 side.optimizer.zero_grad(set_to_none)
             self.log.append(f"zero_grad({set_to_none})")
-            self.act(activity / 3)
+            # What one rank does to a gradient before a backward is averaged, which one process cannot show.
+            self.act(activity / 3, alone=set_to_none)
         self.backward(synchronised=True)
         for side in self.sides:
             side.optimizer.step()
@@ -70,11 +71,11 @@ class Loop:
         for rank in range(self.world):
             (self.sides[1].net(batch(self.batches, rank, self.device), spare) / self.world).backward()
 
-    def act(self, activity):
+    def act(self, activity, alone=True):
         while self.rng.random() < activity / (1 + activity):
-            self.draw()
+            self.draw(alone and self.may_differ)
 
-    def draw(self):
+    def draw(self, may_differ):
         rng, everyone = self.rng, range(self.world)
         some = rng.choice([everyone, rng.sample(everyone, rng.randint(1, self.world - 1))])
         number, pick = rng.randrange(len(list(self.sides[0].net.parameters()))), rng.random()
@@ -92,8 +93,14 @@ class Loop:
                 "new optimizer": uses.COLLECTIVE_WRITES,
             }[kind]
         )
-        if kind == "new optimizer" or ("write" in kind and not self.may_differ):
+        if kind == "new optimizer" or ("write" in kind and not may_differ):
             some = everyone
+        if (
+            kind == "new optimizer"
+            and self.has_differed
+            and "new optimizer" in "".join(self.log).rpartition("step")[2]
+        ):
+            return  # a checkpoint of different checkpoints has a share of each, and is the same on all ranks
         if kind == "write" and target == "kept":  # ranks have kept different tensors
             return
         self.has_differed |= "write" in kind and some is not everyone
