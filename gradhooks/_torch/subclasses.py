@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from gradhooks._torch.names import needs, private
+from gradhooks._torch.names import find, needs, private
 
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 _make_wrapper = private("torch:Tensor._make_wrapper_subclass")
@@ -44,19 +44,16 @@ def make_memoryless(
     return tensor
 
 
-@needs("torch._C:_set_throw_on_mutable_data_ptr")
-def _forbid_address_in_torchs_words(tensor: torch.Tensor, message: str) -> None:
-    """A build without CUDA cannot be given a message."""
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
+_set_address_error = find("torch._C:_set_storage_data_ptr_access_error_msg")
 
 
-@needs(
-    "torch._C:_set_storage_data_ptr_access_error_msg",
-    "torch._C:_storage_address",
-    otherwise=_forbid_address_in_torchs_words,
-)
+@needs("torch._C:_set_throw_on_mutable_data_ptr", "torch._C:_storage_address")
 def _forbid_address(tensor: torch.Tensor, message: str) -> None:
-    torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(tensor), message)  # type: ignore[attr-defined]
+    """Only a build of torch with CUDA can be given a message. Any other uses its own."""
+    if _set_address_error is None:
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
+    else:
+        _set_address_error(torch._C._storage_address(tensor), message)  # type: ignore[attr-defined]
 
 
 @cache

@@ -25,7 +25,12 @@ def report(
     codec: Annotated[str | None, Option(help="Another codec.", rich_help_panel=_IF)] = None,
     settings: Annotated[
         list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="A strategy, codec or overlap key.", rich_help_panel=_IF),
+        Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="A strategy, codec, overlap or sharding key.",
+            rich_help_panel=_IF,
+        ),
     ] = None,
     link: Annotated[
         str | None, Option(help="A link of this rate, such as 500mbit.", rich_help_panel=_IF)

@@ -23,6 +23,7 @@ from gradhooks.comm.stream import Clock, Readback
 from gradhooks.errors import DriftError
 from gradhooks.health.checksum import checksums
 from gradhooks.health.drift import WAY_OUT, Weights, rounding_unit
+from gradhooks.health.step_check import first_difference, step_check_of
 from gradhooks.plan import summarize
 from gradhooks.telemetry.events import report
 
@@ -98,8 +99,22 @@ def compare(comm: Communicator, summaries: Mapping[int, Summary]) -> DriftError 
                 store.compare_set("verdict", "", found[1])
             else:
                 report("warning", f"the replicas' weights differ slightly at the end of the job: {found[1]}.")
+    last_steps = dict(step_check_of(comm).unchecked(deadline))  # those of a sharded optimizer
+    for key, numbers in last_steps.items():
+        rank, theirs = json.loads(
+            store.compare_set(f"step/{key}", "", json.dumps([comm.global_rank, numbers]))
+        )
+        if name := first_difference(numbers, theirs):
+            store.compare_set(
+                "verdict", "", f"{name} on rank {comm.global_rank} is not what it is on rank {rank}"
+            )
     arrived, deadline = store.add("arrived", 1), time.monotonic() + _PEERS_SECONDS
-    while summaries and arrived < comm.world and not store.check(["verdict"]) and time.monotonic() < deadline:
+    while (
+        (summaries or last_steps)
+        and arrived < comm.world
+        and not store.check(["verdict"])
+        and time.monotonic() < deadline
+    ):
         time.sleep(0.005)
         arrived = store.add("arrived", 0)
     if not store.check(["verdict"]):

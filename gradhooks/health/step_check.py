@@ -8,11 +8,12 @@ The numbers reach the host without making it wait, and a digest of them rides in
 """
 
 import math
+import time
 import weakref
 import zlib
 from array import array
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -77,6 +78,7 @@ class StepCheck:
     def __init__(self, comm: Communicator) -> None:
         self._comm = weakref.proxy(comm)
         self._steps: deque[_Step] = deque()  # that have yet to be compared
+        self._reviewed = 0
 
     def add(
         self, number: int, groups: Iterable[Numbers], clocks: Mapping[torch.device, Clock], advice: str
@@ -94,7 +96,7 @@ class StepCheck:
     def review(self, digests: Sequence[int]) -> None:
         """Collective, with the merge of all ranks' digests."""
         for digest in digests[: len(self._steps)]:
-            step = self._steps.popleft()
+            step, self._reviewed = self._steps.popleft(), self._reviewed + 1
             if digest == _DIFFERENT:
                 self._compare(step)
 
@@ -104,18 +106,29 @@ class StepCheck:
             self._comm.waits.poll(lambda: all(step.has_arrived() for step in self._steps), "its device")
             self.review(self._comm.control.all_reduce_object(_TOPIC, self.digests(), merge_digests))
 
+    def unchecked(self, deadline: float) -> Iterator[tuple[str, dict[str, float]]]:
+        """When the job ends: a name for each step that is still to be compared, and its numbers."""
+        for serial, step in enumerate(self._steps, self._reviewed):
+            while not step.has_arrived() and time.monotonic() < deadline:
+                time.sleep(0.001)
+            if step.has_arrived():
+                yield str(serial), step.by_name()
+
     def _compare(self, step: _Step) -> None:
-        everyone = self._comm.control.all_gather_object(_TOPIC, step.by_name())
-        for name in dict.fromkeys(name for theirs in everyone for name in theirs):
-            first, members = everyone[0].get(name), self._comm.members
-            if odd := [
-                rank for rank, theirs in enumerate(everyone) if not _is_close(first, theirs.get(name))
-            ]:
-                self._steps.clear()
-                raise DriftError(
-                    f"the replicas differ at step {step.number}: {name} on {members.name(*odd)} is not what "
-                    f"it is on {members.name(0)}. {step.advice}"
-                )
+        everyone, members = self._comm.control.all_gather_object(_TOPIC, step.by_name()), self._comm.members
+        found = [first_difference(everyone[0], theirs) for theirs in everyone]
+        if name := next(filter(None, found), None):
+            self._steps.clear()
+            odd = members.name(*(rank for rank, each in enumerate(found) if each == name))
+            raise DriftError(
+                f"the replicas differ at step {step.number}: {name} on {odd} is not what it is on "
+                f"{members.name(0)}. {step.advice}"
+            )
+
+
+def first_difference(one: Mapping[str, float], other: Mapping[str, float]) -> str | None:
+    """The name of the first number that differs by more than rounding, or that only one rank has."""
+    return next((name for name in {**one, **other} if not _is_close(one.get(name), other.get(name))), None)
 
 
 def step_check_of(comm: Communicator) -> StepCheck:

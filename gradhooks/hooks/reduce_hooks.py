@@ -22,7 +22,7 @@ class Owner(Protocol):
     def hook_failed(self, message: str) -> None:
         """A user's hook raised, so this step fails on every rank."""
 
-    def optimizer_stepped(self, optimizer: object) -> None: ...
+    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None: ...
 
     def release(self, parameter: torch.Tensor) -> None:
         """Another wrapper reduces this parameter from now on."""

@@ -18,11 +18,11 @@ from gradhooks._torch import dtensor
 from gradhooks._torch.capture import compiles_callees_only, never_compiled
 from gradhooks._torch.optim import decorate_state_making, decorate_step
 from gradhooks.errors import UnsupportedError
+from gradhooks.hooks.optimizer_kinds import wraps_another
 from gradhooks.hooks.optimizer_steps import parameters_of
 from gradhooks.hooks.reduce_hooks import find_wrapper_hook
 from gradhooks.optim.checkpoint import load_own_share, on_their_devices, whole_state
 from gradhooks.optim.early_load import STEPPER
-from gradhooks.optim.kinds import wraps_another
 from gradhooks.optim.partial_tensor import is_distributed_checkpoint
 from gradhooks.optim.stepper import Stepper
 from gradhooks.reducer.precision import NarrowGradients

@@ -12,8 +12,8 @@ import torch
 from gradhooks._torch import dtensor
 from gradhooks._torch.autograd import foreach_copy, version
 from gradhooks._torch.ddp import plain_torch
+from gradhooks.hooks.optimizer_kinds import is_torchs, may_write_gradients
 from gradhooks.optim import masters
-from gradhooks.optim.kinds import is_torchs, may_write_gradients
 from gradhooks.optim.sharding import Sharding, WrittenGradients
 from gradhooks.optim.share import Share, State, gradients_of, values_of
 from gradhooks.optim.state import Loan

@@ -13,13 +13,13 @@ from gradhooks._torch import dtensor
 from gradhooks._torch.autograd import versions
 from gradhooks.comm.communicator import Communicator
 from gradhooks.errors import UnsupportedError
+from gradhooks.hooks.optimizer_kinds import Grain
 from gradhooks.hooks.reduce_hooks import find_wrapper_hook
 from gradhooks.optim import fingerprints
 from gradhooks.optim.agreement import TOPIC, StepAgreement, StepInputs, digest, merge_proposals
 from gradhooks.optim.entries import describe, from_description
 from gradhooks.optim.gather import Gather, GatherBucket
 from gradhooks.optim.guard import before_each_replay
-from gradhooks.optim.kinds import Grain
 from gradhooks.optim.partition import Owners, Size, into_buckets
 from gradhooks.optim.share import Share, State, values_of
 from gradhooks.optim.state import DividedState

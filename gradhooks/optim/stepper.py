@@ -14,10 +14,10 @@ from gradhooks._torch.autograd import current_node
 from gradhooks._torch.ddp import map_tensors, plain_torch
 from gradhooks.comm.communicator import Communicator
 from gradhooks.errors import UnsupportedError
+from gradhooks.hooks.optimizer_kinds import Grain, grain_of
 from gradhooks.hooks.optimizer_steps import parameters_of
 from gradhooks.hooks.reduce_hooks import find_wrapper_hook
 from gradhooks.optim import early_load
-from gradhooks.optim.kinds import Grain, grain_of
 from gradhooks.optim.masters import Master
 from gradhooks.optim.memory import is_dense, overlapping
 from gradhooks.optim.own_shares import OwnShares

@@ -202,7 +202,9 @@ class Replica:
         if self.begin():
             self._group.note_failure(message)
 
-    def optimizer_stepped(self, optimizer: object) -> None:
+    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self.deleted:
+            self.log.optimizer(optimizer, self.reducer.parameters)
         self.drift.optimizer_stepped(optimizer, self.reducer.parameters if self._is_checked_at_end() else [])
         self.nonfinite.scalers.optimizer_stepped()
         self._has_unweighted_gradients = False
@@ -293,7 +295,7 @@ class Replica:
             self.log.recorder.flush()
 
     def _is_checked_at_end(self) -> bool:
-        """It goes by the agreed config, since the wrapper may be gone. Sharded weights cannot differ."""
+        """It goes by the agreed config, since the wrapper may be gone. A sharded step has its own check."""
         is_wanted = self.number is not None and self.config.watchdog.check_weights_every > 0
         return (
             is_wanted and self.comm.world > 1 and self.comm_hook is None and not self.config.optimizer.shard

@@ -1,14 +1,19 @@
 """What one wrapper tells the run's telemetry: its config, plans, profiles and steps."""
 
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 
 import torch
 
+from gradhooks._torch import dtensor
 from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.stream import Channel
 from gradhooks.config import Config, to_dict
+from gradhooks.errors import UnsupportedError
 from gradhooks.health.nonfinite import describe
+from gradhooks.hooks.optimizer_kinds import Grain, grain_of, wraps_another
+from gradhooks.hooks.optimizer_steps import parameters_of
 from gradhooks.plan import Plan, summarize
 from gradhooks.reducer import loop
 from gradhooks.reducer.timeline import Timeline
@@ -28,6 +33,7 @@ class RunLog:
         self._plans, self._read_at = 0, 0.0
         self._latest: list[tuple[Plan, int]] = []  # the plan in use and the two before, with their numbers
         self._has_warned = self._scatters = False
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # those on record
         self._readers: set[tuple[str, bool]] = set()
         self.recorder: Recorder
         self.timeline: Timeline
@@ -83,6 +89,27 @@ class RunLog:
         elif self._comm.rank == 0:
             way_out = 'To stop at such a step, set watchdog.on_nonfinite = "error".'
             report("warning", f"{describe(record)} {way_out}", record["ranks"])
+
+    def optimizer(self, optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]) -> None:
+        """It has stepped some of these. The report works out from the sizes what sharding would save."""
+        if optimizer in self._optimizers or self._config is None:
+            return
+        self._optimizers.add(optimizer)
+        if wraps_another(optimizer):
+            return
+        stepped = set(map(id, parameters_of(optimizer)))
+        own = [parameter for parameter in parameters if id(parameter) in stepped]
+        state = [item for p in own for item in optimizer.state.get(p, {}).values() if torch.is_tensor(item)]
+        weight_bytes, state_bytes = (
+            sum(local.numel() * local.element_size() for local in map(dtensor.local, each))
+            for each in (own, state)
+        )
+        try:
+            division = "values" if grain_of(optimizer, self._config.optimizer) is Grain.ELEMENT else "tensors"
+        except UnsupportedError:
+            division = None
+        about = {"name": type(optimizer).__name__, "weight_bytes": weight_bytes, "state_bytes": state_bytes}
+        self.recorder.emit({"kind": "optimizer", "model": self._model, **about, "division": division})
 
     def scattering(self, step: int, is_on: bool) -> None:
         """Whether this step has reduce-scattered. Only changes are recorded."""

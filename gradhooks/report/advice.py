@@ -8,6 +8,8 @@ from gradhooks.report.replay import NoPrediction, Prediction, Replay, Scenario
 
 WORTH_A_CHANGE = 0.03
 WORTH_A_LOSS = 0.08
+WORTH_FREEING_BYTES = 1 << 30
+SHARDING = {"optimizer.shard": True, "optimizer.overlap": True}
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,8 @@ class Advice:
     lossy: Prediction | None  # a codec, if it beats that by enough
     shared_memory: bool  # the ranks could use it, and were told not to
     tried: list[Prediction]
+    sharding: Prediction | None = None  # for a run that could shard its optimizer, and does not
+    should_shard: bool = False
 
 
 def advise(analysis: Analysis, replay: Replay | None) -> Advice:
@@ -30,9 +34,18 @@ def advise(analysis: Analysis, replay: Replay | None) -> Advice:
         both = [Scenario({**base, **p.scenario.settings}) for p in tried if p.lossy]
         tried += _predict(replay, both)
     lossy = _best([p for p in tried if p.lossy], (exact or analysis).step_ms, WORTH_A_LOSS)
+    sharding = None
     if replay and replay.ranks > 1:
-        tried += _predict(replay, _hardware_changes(replay))
-    return Advice(exact, lossy, _could_share_memory(analysis), tried)
+        sharding = None if analysis.is_sharded else next(_predict(replay, [Scenario(SHARDING)]), None)
+        tried += [*filter(None, [sharding]), *_predict(replay, _hardware_changes(replay))]
+    should_shard = sharding is not None and _is_worth_sharding(sharding, analysis.step_ms)
+    return Advice(exact, lossy, _could_share_memory(analysis), tried, sharding, should_shard)
+
+
+def _is_worth_sharding(sharding: Prediction, step_ms: float) -> bool:
+    """If it is faster, or if it frees much memory and is no slower."""
+    gain = 1 - sharding.step_ms / step_ms
+    return gain >= WORTH_A_CHANGE or (gain >= 0 and sharding.saved_memory_bytes >= WORTH_FREEING_BYTES)
 
 
 def _config_changes(replay: Replay) -> Iterator[Scenario]:

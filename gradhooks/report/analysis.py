@@ -54,6 +54,16 @@ class Analysis:
         recorded = self.model["config"].get(table)
         return recorded.get(key, default) if isinstance(recorded, dict) else default
 
+    @property
+    def is_sharded(self) -> bool:
+        return self.attempt.world > 1 and self.setting("optimizer", "shard") is True
+
+    @property
+    def scatters(self) -> bool:
+        """Whether the gradients were reduce-scattered in the middle of the steady steps."""
+        changes, middle = self.wrapper.scatters, np.median(self.steady.steps)
+        return changes.get(max((step for step in changes if step <= middle), default=-1), False)
+
     @cached_property
     def slowest(self) -> list[SlowStep]:
         return slowest_steps(self.run, self.sample, SLOWEST_STEPS)

@@ -55,6 +55,8 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "model": {"model": int, "name": str, "device": str, "transport": str, "config": dict},
     "plan": {"model": int, "plan": int, "strategy": str, "buckets": [{"bytes": int, "parameters": [str]}]},
     "profile": {"model": int, "step": int, "backward_ms": _NUMBER, "parameters": [_PARAMETER]},
+    "optimizer": {"model": int, "name": str, "weight_bytes": int, "state_bytes": int},
+    "scatter": {"model": int, "step": int, "on": bool},
     "event": {"time": _NUMBER, "level": str, "message": str, "ranks": [int]},
     "nonfinite": {"model": int, "step": int, "ranks": [int], "parameter": str, "overflow": bool},
     "span": {"name": str, "time": _NUMBER, "duration_ms": _NUMBER},

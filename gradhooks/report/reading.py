@@ -78,6 +78,10 @@ def _check_format(run: Run) -> None:
         )
 
 
+def _optimizer_key(record: Record) -> tuple[str, int]:
+    return record["name"], record["weight_bytes"]
+
+
 class Reader:
     def __init__(self, run: Run, window: int | None = None) -> None:
         """With a `window`, it keeps only so many of the latest steps, and no spans."""
@@ -141,13 +145,18 @@ class Reader:
             event["said"].add(self.rank)
         elif kind == "dropped":
             attempt.dropped[self.rank] = record["counts"]
-        elif kind in ("model", "plan", "profile"):
+        elif kind in ("model", "plan", "profile", "optimizer", "scatter"):
             self._describe(self._wrapper(attempt, record["model"]), record)
 
     def _describe(self, wrapper: Wrapper, record: Record) -> None:
         kind = record["kind"]
         if kind == "plan":
             wrapper.plans.setdefault(record["plan"], record | {"of": wrapper.model})
+        elif kind == "scatter":
+            wrapper.scatters[record["step"]] = record["on"]
+        elif kind == "optimizer":  # a script may make the same one afresh, as for each epoch
+            if all(_optimizer_key(each) != _optimizer_key(record) for each in wrapper.optimizers):
+                wrapper.optimizers.append(record)
         elif self.speaker.setdefault((str(self.run_id), wrapper.number, kind), self.rank) == self.rank:
             setattr(wrapper, kind, record)
 

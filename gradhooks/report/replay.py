@@ -22,6 +22,7 @@ from gradhooks.report.buckets import Bucket, compact_dtype, fit_link
 from gradhooks.report.lateness import busy
 from gradhooks.report.network import USUAL_LATENCY_MS, Network, codec_ms, sent_bytes
 from gradhooks.report.run import Record
+from gradhooks.report.sharding import ShardingModel
 from gradhooks.strategies.base import ParameterInfo
 from gradhooks.strategies.cost import Link, finish_time, gather_bytes, wire_bytes
 
@@ -29,7 +30,7 @@ ERROR = (
     "In trials on 2 CPU ranks, predicted steps were within 15% of measured ones for another link, another "
     "strategy, fp16 or int8. Other codecs, other numbers of ranks, and GPUs are unchecked."
 )
-_MODELLED = ("overlap", "strategy.", "codec.")
+_MODELLED = ("overlap", "strategy.", "codec.", "optimizer.shard", "optimizer.overlap")
 
 
 class NoPrediction(GradhooksError):
@@ -57,6 +58,7 @@ class Prediction:
     exposed_ms: float
     buckets: int
     lossy: bool
+    saved_memory_bytes: int = 0  # on each rank
 
 
 class _Bucket(NamedTuple):
@@ -89,30 +91,52 @@ class Replay:
         self.stretch = self.wire.backward_ms / max(profile.get("backward_ms", 1), 0.001)
         buckets = [_Bucket(self._ready(b), b.bytes, b.parameters, b.compact) for b in self.wire.buckets]
         self.recorded = _Schedule(buckets, analysis.extra_bytes, analysis.cut_off_bytes)
+        self.sharding = ShardingModel(analysis, self.device)
         self.network = self._fit()
         self._baseline_ms = self._exposed(self.recorded, self.config, self.network, self.ranks)
 
     def predict(self, scenario: Scenario) -> Prediction:
         for key in scenario.settings:
             if not key.startswith(_MODELLED) or key == "strategy.plan":
-                raise NoPrediction(f"the effect of {key} is not predicted. Try strategy, codec or overlap.")
+                raise NoPrediction(
+                    f"the effect of {key} is not predicted. Try strategy, codec, overlap or optimizer.shard."
+                )
         config = _with_settings(self.analysis.model["config"], scenario.settings)
         if config.codec.name != self.config.codec.name and config.codec.name not in plugins.BUILT_IN["codec"]:
             raise NoPrediction(f"what the codec {config.codec.name} sends is not known. Measure it instead.")
+        if config.optimizer != self.config.optimizer and (obstacle := self.sharding.obstacle):
+            raise NoPrediction(f"sharding cannot be predicted, since {obstacle}.")
         ranks = scenario.ranks or self.ranks
         if self.ranks == 1 and ranks > 1 and scenario.link is None:
             raise NoPrediction("a run on one rank says nothing of the link. Give its speed with --link.")
         network = replace(self.network, bits_per_second=scenario.link) if scenario.link else self.network
-        # A codec turns split embeddings and the compact hop off, so it changes auto's plan too.
+        # A codec turns split embeddings and the compact hop off, and a reduce-scatter halves each bucket's
+        # time. So both change auto's plan too.
         recoded = config.codec.name != self.config.codec.name and bool(self.profile) and self._planned_by_auto
+        rescattered = self.sharding.scatters(config) != self.sharding.scatters(self.config)
+        recoded |= rescattered and bool(self.profile) and self._planned_by_auto
         replans = recoded or any(key.startswith("strategy.") for key in scenario.settings)
         schedule = self._plan(config, network.link(ranks), ranks) if replans else self.recorded
         change = self._exposed(schedule, config, network, ranks) - self._baseline_ms
         change = max(change, -self.analysis.wire_ms)
         change = max(change + self._jitter(ranks) - self._jitter(self.ranks), -self.analysis.exposed_ms)
         step_ms, exposed_ms = self.analysis.step_ms + change, self.analysis.exposed_ms + change
+        step_ms += self._sharding_change(config, network, ranks)
+        saved = self.sharding.memory_bytes(self.config, self.ranks) - self.sharding.memory_bytes(
+            config, ranks
+        )
         lossy = config.codec.name not in ("none", self.config.codec.name)
-        return Prediction(scenario, max(step_ms, 0.001), exposed_ms, len(schedule.buckets), lossy)
+        return Prediction(scenario, max(step_ms, 0.001), exposed_ms, len(schedule.buckets), lossy, saved)
+
+    def _sharding_change(self, config: Config, network: Network, ranks: int) -> float:
+        """Of the optimizer's step, and of the wait for the new weights."""
+        model, before = self.sharding, (self.config, self.network.link(self.ranks), self.ranks)
+        gather_ms = model.gather_ms(config, network.link(ranks), ranks) - model.gather_ms(*before)
+        return (
+            model.update_ms(config, ranks)
+            - model.update_ms(self.config, self.ranks)
+            + max(gather_ms, -model.waited_ms)
+        )
 
     @property
     def _planned_by_auto(self) -> bool:
@@ -137,9 +161,14 @@ class Replay:
         return Network.behind(fit_link(sizes, times, usual), self.ranks, self.cuda)
 
     def _sent(self, config: Config, bucket: _Bucket, ranks: int) -> float:
+        """The size of the all-reduce that sends as much. A reduce-scatter sends half of what that does."""
+        scatters = self.sharding.scatters(config)
+        return self._encoded(config, bucket, ranks, scatters) / (2 if scatters else 1)
+
+    def _encoded(self, config: Config, bucket: _Bucket, ranks: int, scatters: bool) -> float:
         _, nbytes, names, compact = bucket
         if config.codec.name == "none":
-            return wire_bytes(nbytes, compact, ranks)
+            return wire_bytes(nbytes, compact, ranks, scatters)
         known = [self.profile[name] for name in names if name in self.profile]
         if not (whole := sum(p["bytes"] for p in known)):
             return sent_bytes(config.codec, nbytes, "float32")
@@ -184,7 +213,9 @@ class Replay:
         # The planner times whole buckets, so to it a codec looks like a faster link.
         total = sum(parameter.nbytes for parameter in parameters)
         shrink = self._sent(config, _Bucket(0.0, total, list(self.profile)), ranks) / max(total, 1)
-        link = replace(link, ms_per_byte=link.ms_per_byte * shrink, ranks=ranks)
+        link = replace(
+            link, ms_per_byte=link.ms_per_byte * shrink, ranks=ranks, scatters=self.sharding.scatters(config)
+        )
         uses = uses if may_split(config) else {}
         guessed = self._guess(uses) if config.strategy.name == "auto" and may_compact(config) else None
         parameters = choose(parameters, uses, guessed, link)[0].parameters

@@ -119,6 +119,8 @@ class Wrapper:
     )
     plans: dict[int, Record] = field(default_factory=dict)  # each has the `model` record of its time, as "of"
     profile: Record | None = None
+    optimizers: list[Record] = field(default_factory=list)  # of those with one class and size, the first
+    scatters: dict[int, bool] = field(default_factory=dict)  # whether it reduce-scatters, from each step on
     nonfinite: list[Record] = field(default_factory=list)  # the ranks' records of the first such step
     overflows: set[int] = field(default_factory=set)  # the steps that a GradScaler skipped
 

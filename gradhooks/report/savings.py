@@ -37,13 +37,18 @@ class Savings:
 
 def find_savings(analysis: Analysis) -> Savings | None:
     """None for one rank, or where a codec decides what is sent."""
-    ranks, plan = analysis.attempt.world, analysis.plan
+    ranks, plan, scatters = analysis.attempt.world, analysis.plan, analysis.scatters
     if ranks == 1 or not plan or analysis.setting("codec", "name", "none") != "none":
         return None
     if (total := sum(bucket["bytes"] for bucket in plan["buckets"])) <= 0:
         return None
     queue = [bucket for bucket in plan["buckets"] if bucket.get("split") != "rows"]
-    sent = sum(wire_bytes(bucket["bytes"], compact_dtype(bucket, "compact"), ranks) for bucket in queue)
+    sent = sum(
+        wire_bytes(bucket["bytes"], compact_dtype(bucket, "compact"), ranks, scatters) for bucket in queue
+    )
+    if analysis.is_sharded:  # a reduce-scatter and a gather each send half of what an all-reduce does
+        gathered = sum(each["weight_bytes"] for each in analysis.wrapper.optimizers) or total
+        sent = sent // (2 if scatters else 1) + gathered // 2
     repaired = round(analysis.cut_off_bytes)
     sent += repaired + round(gather_bytes(analysis.extra_bytes, ranks))
     return Savings(total, sent, total - sent, repaired, _obstacles(analysis, queue, total))
@@ -57,7 +62,7 @@ def _obstacles(analysis: Analysis, queue: list[Record], total: int) -> list[str]
     wide = [each for each in others if not compact_dtype(each, "fits")]
     wide_bytes = sum(each["bytes"] for each in wide)
     fitting_bytes = sum(each["bytes"] for each in others) - wide_bytes
-    saving, found = percent(1 - compact_share(analysis.attempt.world)), []
+    saving, found = percent(0.25 if analysis.is_sharded else 1 - compact_share(analysis.attempt.world)), []
     if fitting_bytes > _NOTABLE * total:
         found.append(
             f"{size(fitting_bytes)} of 16-bit values travel in float32, {_why_not(analysis, bool(compact))}."

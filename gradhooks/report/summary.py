@@ -93,7 +93,9 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         """docs/report.md lists the keys."""
         wrappers = [self.analysis, *self.others] if self.analysis else []
-        best = self.judgement and (self.judgement.advice.exact or self.judgement.advice.lossy)
+        advice = self.judgement.advice if self.judgement else None
+        sharding = advice.sharding if advice else None
+        best = advice and (advice.exact or (sharding if advice.should_shard else None) or advice.lossy)
         data = {
             "folder": str(self.run.folder),
             "ranks": self.ranks,
@@ -105,6 +107,9 @@ class Report:
             "change": dict(best.scenario.settings) if best else None,
             "link_bits_per_s": self.link_rate,
             "predictions": [asdict(p.scenario) | _prediction(p) for p in self.predictions],
+            "sharding": _prediction(sharding) | {"advised": advice.should_shard}
+            if advice and sharding
+            else None,
             "prediction_error": ERROR,
             "wrappers": [_figures(analysis) for analysis in wrappers],
             "attempts": [{"ranks": attempt.world, "steps": attempt.steps} for attempt in self.run.attempts],
@@ -213,7 +218,10 @@ def _details(judgement: Judgement) -> dict[str, Any]:
 
 
 def _prediction(prediction: Prediction) -> dict[str, Any]:
-    return {name: getattr(prediction, name) for name in ("step_ms", "exposed_ms", "buckets", "lossy")}
+    return {
+        name: getattr(prediction, name)
+        for name in ("step_ms", "exposed_ms", "buckets", "lossy", "saved_memory_bytes")
+    }
 
 
 def _rounded(value: Any) -> Any:

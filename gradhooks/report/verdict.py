@@ -97,6 +97,9 @@ def lines(judgement: Judgement) -> list[Line]:
         savings.saved_bytes > 0 or "communication" in judgement.causes
     ):
         found.append(Line("Bytes", str(savings)))
+    if judgement.advice.should_shard and (sharding := judgement.advice.sharding):
+        gains = f"predicted step {ms(sharding.step_ms)}, and {size(sharding.saved_memory_bytes)} less memory"
+        found.append(Line("Sharding", f"{_setting(sharding)}: {gains} on each rank, with the same weights."))
     gain, step_ms = judgement.most_to_gain, analysis.account.step_ms
     best = f"With nothing lost, a mean step would take {ms(step_ms / gain)}: {gain:.2f} times as fast."
     totals = [Line("Time", _time(judgement)), Line("Steps", _steps(analysis)), Line("Most to gain", best)]
@@ -271,7 +274,7 @@ def _communication(judgement: Judgement) -> Iterator[Line]:
     more = (
         f"No setting is predicted to help. {cores} more work for each reduction: larger batches, or no_sync."
     )
-    yield from (Line("Change", change) for change in changes or [more])
+    yield from (Line("Change", change) for change in changes or ([] if advice.should_shard else [more]))
 
 
 def _bucket(analysis: Analysis, culprit: Culprit) -> str:

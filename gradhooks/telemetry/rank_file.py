@@ -28,6 +28,8 @@ _ALLOWANCE_OF = {
     "model": "plans",
     "plan": "plans",
     "profile": "plans",
+    "optimizer": "plans",
+    "scatter": "plans",
 }
 _NEEDED_LATER = ("start", "model", "plan")
 

@@ -73,6 +73,26 @@ class ProfileRecord(TypedDict):
     parameters: list[ParameterTiming]
 
 
+class OptimizerRecord(TypedDict):
+    """An optimizer has taken its first step on some of this wrapper's parameters."""
+
+    kind: Literal["optimizer"]
+    model: int
+    name: str  # its class
+    weight_bytes: int  # of those parameters
+    state_bytes: int  # for those parameters, as if nothing were sharded
+    division: str | None  # what `optimizer.shard` can give a rank: "values", "tensors", or None if it refuses
+
+
+class ScatterRecord(TypedDict):
+    """From `step` on, gradients are reduce-scattered, or are all-reduced again."""
+
+    kind: Literal["scatter"]
+    model: int
+    step: int
+    on: bool
+
+
 class BucketTiming(TypedDict):
     index: int  # into the plan's buckets
     bytes: int  # before any codec

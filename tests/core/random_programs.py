@@ -239,7 +239,7 @@ def means_over_ranks(twin, world):
     return [(total / world).view(p.shape).to(p.dtype) if count else None for p, total, count in rows]
 
 
-def job(rank, world, device, seed):
+def job(rank, world, device, seed, scatters):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     twin = RandomNet(rng).to(device)
@@ -256,6 +256,9 @@ def job(rank, world, device, seed):
             stack.enter_context(always_compact(random.Random(seed).choice(["bfloat16", "float16"])))
         if seed % 4 == 2:  # so that hooks fall quiet again within each routine
             stack.enter_context(mock.patch("gradhooks.reducer.readiness._VARIED_MEMORY", 1))
+        if scatters:  # although each step reads every gradient
+            config = config | {"optimizer": {"shard": True}}
+            stack.enter_context(mock.patch("gradhooks.reducer.scatter.policy._OFTEN", 1000))
         model = gradhooks.DataParallel(net, config=stack.enter_context(allowing_tcp(config)))
         for number in range(STEPS):
             if changed := rng.random() < changes:
@@ -275,7 +278,7 @@ def job(rank, world, device, seed):
         model.check_weights()
 
 
-def jobs(rank, world, device, seeds):
+def jobs(rank, world, device, seeds, scatters=False):
     """How often each fast path acted."""
     paths = [(Table, "took_dense_part"), (Table, "rows_to_send"), (ProductTap, "_multiply")]
     paths += [(QuietHooks, "hush")]
@@ -293,7 +296,7 @@ def jobs(rank, world, device, seeds):
             stack.enter_context(mock.patch.object(kind, name, counted(name, getattr(kind, name))))
         for seed in seeds:
             try:
-                job(rank, world, device, seed)
+                job(rank, world, device, seed, scatters)
             except Exception as error:
                 error.add_note(f"with seed {seed} on {world} ranks")
                 raise

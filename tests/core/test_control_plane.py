@@ -85,10 +85,15 @@ def report_of(rank, absent):
         [rank % 2],
         9 - rank,
         {"4": [rank, f"weight {rank}", f"{1 << rank:x}", rank > 0]},
+        to_bits([2 * rank], 70),
+        [f"train.py:{rank}"],
+        [rank + 1.0],
     )
     failed = [rank] if rank % 3 == 2 else []
     failure = [*failed, f"on {rank}"] if failed else []
-    return RankReport(failed, failure, [], [False], [0], [0], [0], [], [0], [], [], {"0": module})
+    return RankReport(
+        failed, failure, [], [False], [0], [0], [0], [], [0], [], [], {"0": module}, [str(rank)]
+    )
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -127,7 +132,7 @@ def test_a_step_takes_one_round_whose_size_depends_on_neither_ranks_nor_unused_p
             for all_used, few_used in ranks.run(_traffic_of_a_step):
                 assert all_used == few_used and all_used[:2] == (1, hops)
                 per_hop.add(all_used[2] / hops)
-    assert len(per_hop) == 1 and per_hop.pop() < 300
+    assert len(per_hop) == 1 and per_hop.pop() < 320
 
 
 def _steady(rank, world, device):
