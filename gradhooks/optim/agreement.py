@@ -7,6 +7,7 @@ device goes to the `StepCheck`, as one number for each tensor.
 
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from gradhooks.optim import fingerprints
 from gradhooks.optim.entries import is_plain_data
 from gradhooks.reducer.replica import Replica
 from gradhooks.reducer.reports import field_by_field, union
-from gradhooks.sharded.edits import Edits
+from gradhooks.sharded.edits import CLAMPS, Edits
 from gradhooks.sharded.tensor import ShardedTensor, value_of
 
 TOPIC = "the optimizer's step"
@@ -85,7 +86,10 @@ class StepInputs:
             if (value := value_of(tensor)) is None:
                 return "whole" if isinstance(tensor, torch.Tensor) else _in_words(tensor)
             if value.edits not in known:
-                steps = [(name, _in_words(operand)) for name, operand in value.edits.steps]
+                words = (
+                    f"{name} {operand}" if name in CLAMPS else "scale" for name, operand in value.edits.steps
+                )
+                steps = [word for word, _ in groupby(words)]
                 known[value.edits] = f"sharded, after {steps}" if value.edits.clamps else "sharded"
             return known[value.edits]
 

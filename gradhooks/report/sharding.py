@@ -1,4 +1,4 @@
-"""What `optimizer.shard` does to a step, apart from the buckets: a smaller update, and a gather of weights."""
+"""What `optimizer.shard` does to a step besides its buckets: a smaller update, and a gather of weights."""
 
 from itertools import accumulate
 
@@ -11,7 +11,7 @@ from gradhooks.strategies.cost import Link
 
 _SCATTERED_CODECS = "none", "bf16", "fp16"
 _GATHER_BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
-# For each byte of the weights: the copies, norms and checks that sharding adds, on a fast core and a fast GPU.
+# For each byte of weights: the copies, norms and checks that sharding adds, on a fast core and a fast GPU.
 _OWN_MS_PER_BYTE = {"cpu": 0.4e-6, "cuda": 0.5e-9}
 
 

@@ -72,9 +72,12 @@ def test_an_unchanged_trainer_script_reaches_ddps_loss_whole_or_sharded_and_resu
     report = json.loads(subprocess.check_output([*GRADHOOKS, "report", tmp_path / "whole", "--json"]))
     assert (report["ranks"], report["steps"]) == (2, STEPS)
 
-    shard = "--set", "optimizer.shard=true"
+    shard = "--set", "optimizer.shard=true", "--set", "optimizer.overlap=true"
     losses = with_gradhooks(2, tmp_path / "sharded", *shard, save=checkpoints / "ours")
     assert losses == pytest.approx(expected, rel=1e-4)
+    records = list(map(json.loads, (tmp_path / "sharded" / "rank-0.jsonl").read_text().splitlines()))
+    assert [(each["step"], each["on"]) for each in records if each["kind"] == "scatter"] == [(0, True)]
+    assert not [each for each in records if each["kind"] == "event"]
     # The last step's loss follows from the optimizer's state as it was saved.
     expected = with_ddp(3, resume=str(checkpoints / "ddp" / "checkpoint-2"))
     losses = with_gradhooks(3, tmp_path / "resumed", *shard, resume=checkpoints / "ours" / "checkpoint-2")

@@ -1,11 +1,14 @@
 """A model, its data, and one process that trains on every rank's batch, to compare with."""
 
 import copy
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch import nn
 
 import gradhooks
+from gradhooks.comm.state_server import StateServer
 from gradhooks.sharded.tensor import ShardedTensor
 
 SHARD = {"optimizer": {"shard": True}}
@@ -63,12 +66,22 @@ class Pair:
             self.model.zero_grad()
             self.plain.zero_grad()
             self.backward(**options)
-            self.optimizer.step()
-            self.plain_optimizer.step()
+            self.step()
         return self
 
     def check(self, **tolerance):
         assert_same(dict(self.net.named_parameters()), dict(self.plain.named_parameters()), **tolerance)
+
+    def check_gradients(self, **tolerance):
+        assert_same(*([p.grad for p in net.parameters()] for net in (self.net, self.plain)), **tolerance)
+
+    @property
+    def sides(self):
+        return (self.net, self.optimizer), (self.plain, self.plain_optimizer)
+
+    def step(self):
+        self.optimizer.step()
+        self.plain_optimizer.step()
 
     def check_state(self):
         assert_same_state(self.optimizer.state_dict(), self.plain_optimizer.state_dict())
@@ -96,3 +109,16 @@ def state_bytes(optimizer):
     values = [value for state in optimizer.state.values() for value in state.values()]
     values = [each.value.share if type(each) is ShardedTensor else each for each in values]
     return sum(value.untyped_storage().nbytes() for value in values if value.dim())
+
+
+@contextmanager
+def counting_fetches():
+    """Gives a list that receives the key of each read from a peer's state server."""
+    keys, read = [], StateServer.read
+
+    def counted(server, rank, key, *rest):
+        keys.append(key)
+        return read(server, rank, key, *rest)
+
+    with mock.patch.object(StateServer, "read", counted):
+        yield keys

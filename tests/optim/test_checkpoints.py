@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import pickle
 import signal
 import socket
 import time
@@ -20,8 +21,17 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import gradhooks
-from gradhooks.comm.state_server import StateServer
-from tests.optim.support import OVERLAP, SHARD, Pair, adamw, assert_same, assert_same_state, batch, make_net
+from tests.optim.support import (
+    OVERLAP,
+    SHARD,
+    Pair,
+    adamw,
+    assert_same,
+    assert_same_state,
+    batch,
+    counting_fetches,
+    make_net,
+)
 from tests.ranks import Ranks
 
 
@@ -131,25 +141,53 @@ def test_a_request_without_the_token_gets_nothing(run):
     run(2, a_stranger_asks)
 
 
-def count_fetches():
-    """The keys of all reads from a peer from now on."""
-    asked, read = [], StateServer.read
+class Explosive:
+    def __init__(self, path):
+        self.path = path
 
-    def counting(self, rank, key, *rest):
-        asked.append(key)
-        return read(self, rank, key, *rest)
+    def __reduce__(self):
+        return open, (self.path, "w")
 
-    StateServer.read = counting
-    return asked, lambda: setattr(StateServer, "read", read)
+
+def a_reply_is_a_pickle(rank, world, path):
+    pair = Pair(rank, world, "cpu", adamw).train(1)
+    server = pair.model._replica().comm.state_server
+    if rank == 1:
+        server._answer = lambda request: [pickle.dumps(("item", Explosive(path)))]
+    dist.barrier()
+    if rank == 0:
+        with pytest.raises(gradhooks.RankLostError):
+            pair.optimizer.state_dict()
+    dist.barrier()
+
+
+def test_no_reply_is_unpickled(tmp_path):
+    with Ranks(2) as ranks:
+        ranks.run(a_reply_is_a_pickle, str(tmp_path / "made"))
+    assert not (tmp_path / "made").exists()
+
+
+def rank_0_lingers(rank, world):
+    Pair(rank, world, "cpu", adamw, SHARD | {"watchdog": {"abort_after": 2, "warn_after": 1}}).train(2)
+    if rank == 0:
+        dist.destroy_process_group()
+        time.sleep(60)
+
+
+def test_the_wait_at_exit_has_a_deadline():
+    with Ranks(2, once=True) as ranks:
+        ranks.outcomes(rank_0_lingers, ignore=[0])
+        ranks.processes[1].join(30)
+        assert ranks.processes[1].exitcode == 0 and ranks.processes[0].is_alive()
+        assert "rank 1 has waited 2 s for rank 0 to end" in ranks._output(1)
 
 
 def save(rank, world, device, folder, kind):
     pair = Pair(rank, world, device, kind).train(2, spare=True)
-    asked, restore = count_fetches()
-    weights, state = get_state_dict(pair.model, pair.optimizer)
-    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder / "dcp")
-    dcp.save({"optimizer": pair.optimizer}, checkpoint_id=folder / "stateful")
-    restore()
+    with counting_fetches() as asked:
+        weights, state = get_state_dict(pair.model, pair.optimizer)
+        dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder / "dcp")
+        dcp.save({"optimizer": pair.optimizer}, checkpoint_id=folder / "stateful")
     assert not asked
     future = dcp.async_save({"optimizer": state}, checkpoint_id=folder / "async") if device == "cpu" else None
     if future:
@@ -180,13 +218,15 @@ def resume(rank, world, device, folder, kind, config):
 
     for name in ("dcp", "async") if device == "cpu" else ("dcp",):
         pair = fresh()
-        asked, restore = count_fetches()
-        state = {"optimizer": get_optimizer_state_dict(pair.model, pair.optimizer)}
-        dcp.load(state, checkpoint_id=folder / name)
-        set_state_dict(
-            pair.model, pair.optimizer, model_state_dict=dict(weights), optim_state_dict=state["optimizer"]
-        )
-        restore()
+        with counting_fetches() as asked:
+            state = {"optimizer": get_optimizer_state_dict(pair.model, pair.optimizer)}
+            dcp.load(state, checkpoint_id=folder / name)
+            set_state_dict(
+                pair.model,
+                pair.optimizer,
+                model_state_dict=dict(weights),
+                optim_state_dict=state["optimizer"],
+            )
         assert not asked
         pair.train(2).check()
         pair.check_state()

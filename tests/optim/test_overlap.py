@@ -115,7 +115,39 @@ def foreach(net):
     return targets
 
 
+def through_data(net):
+    other = torch.ones(1, device=net.layers[0].weight.device)
+    other.data = net.layers[0].weight
+    return other.clone()
+
+
+def with_no_torch_function(net):
+    """As C++ code does that is handed the parameter. Its gradient must not be lost either."""
+    with torch._C.DisableTorchFunction():
+        square = net.layers[0].weight.square().sum()
+    return square.detach(), torch.autograd.grad(square, net.layers[0].weight)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        ctx.save_for_backward(weight)
+        return weight * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
 READS = [
+    lambda net: torch.tensor(net.layers[0].weight),
+    lambda net: torch.as_tensor(net.layers[0].weight, dtype=torch.complex128).detach(),
+    lambda net: torch.asarray(net.layers[0].weight, copy=True, requires_grad=False),
+    lambda net: torch.ones(1, dtype=torch.float64).new_tensor(net.layers[0].weight),
+    lambda net: net.layers[0].weight.as_subclass(torch.Tensor).detach().clone(),
+    lambda net: torch.autograd.grad(Doubled.apply(net.layers[0].weight).sum(), net.layers[0].weight),
+    through_data,
+    with_no_torch_function,
     lambda net: net.layers[0].weight.data.clone(),
     lambda net: copy.deepcopy(net.state_dict()),
     lambda net: saved(list(net.parameters())),
@@ -150,6 +182,41 @@ def every_read(rank, world, device):
 def test_the_step_returns_early_in_the_order_of_use_and_every_read_waits(run_on):
     first, second = run_on(2, every_read)
     assert first == second and first == [3, 4, 2, 1, 0]
+
+
+def takes_the_address(rank, world, device):
+    twins = Twins(rank, world, device)
+    twins.step()
+    twins.step()
+    with pytest.raises(RuntimeError, match="data pointer|optimizer.overlap"), torch._C.DisableTorchFunction():
+        twins.nets[1].layers[0].weight.data_ptr()
+    twins.step()
+
+
+def test_code_that_takes_the_address_unseen_gets_an_error(run_on):
+    run_on(2, takes_the_address)
+
+
+class WithBuffers(Stack):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(8)
+
+    def forward(self, x):
+        return super().forward(self.norm(x))
+
+
+def with_buffers(rank, world, device):
+    twins = Twins(rank, world, device, WithBuffers)
+    for _ in range(4):
+        twins.step(lambda net: net.norm.running_mean.clone())
+    replica, where = twins.models[1]._replica(), twins.x.device
+    assert all(twins.pending())
+    return replica.comm.broadcast_channel(where, 0) is replica.reducer.channels[where]
+
+
+def test_a_forwards_broadcast_of_buffers_does_not_queue_behind_the_gather(run_on):
+    assert run_on(2, with_buffers) == [False] * 2
 
 
 def aliases(rank, world, device):
