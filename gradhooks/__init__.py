@@ -79,4 +79,4 @@ def __dir__() -> list[str]:
 
 
 # A script may load its optimizer's checkpoint before it first names anything of ours.
-after_torch_is_imported(lambda: import_module("gradhooks.optim.early_load").install())
+after_torch_is_imported(lambda: import_module("gradhooks.optim.early_load"))

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from types import ModuleType
 
 
-def after_torch_is_imported(callback: Callable[[], None]) -> None:
+def after_torch_is_imported(callback: Callable[[], object]) -> None:
     if "torch" in sys.modules:
         callback()
     else:
@@ -17,7 +17,7 @@ def after_torch_is_imported(callback: Callable[[], None]) -> None:
 class _Finder:
     """It lets the other finders find torch, and follows its loader with the callback."""
 
-    def __init__(self, callback: Callable[[], None]) -> None:
+    def __init__(self, callback: Callable[[], object]) -> None:
         self._callback, self._is_finding = callback, False
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:

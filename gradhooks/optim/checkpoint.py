@@ -36,7 +36,14 @@ def whole_state(stepper: Stepper, lazily: bool) -> Iterator[None]:
         if isinstance(leaf, Unavailable):
             leaf.refuse()
         share = stepper.shares.get(id(parameter))
-        if lazily and type(leaf) is ShardedTensor and len(path) == 1 and share and not share.is_distributed:
+        is_simple = len(path) == 1 and share is not None and not share.is_distributed
+        if (
+            lazily
+            and share
+            and is_simple
+            and type(leaf) is ShardedTensor
+            and leaf.shape == leaf.value.split.shape
+        ):
             return PartialTensor.over(leaf.value, share.rank)
         if isinstance(leaf, torch.Tensor) and stepper.shardings and not dtensor.is_dtensor(leaf):
             tensors[id(leaf)] = leaf

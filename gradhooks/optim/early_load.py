@@ -2,12 +2,12 @@
 
 torch's `load_state_dict` rounds an optimizer's state to each parameter's dtype. Before wrapping, nothing says
 whether there will be masters. So the load goes as it always does, and the checkpoint's own tensors are kept
-beside the optimizer until its first step. `import gradhooks` installs this, and it imports only torch.
+beside the optimizer until its first step. `import gradhooks` imports this file as soon as torch is there.
 """
 
 import weakref
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 import torch
@@ -19,11 +19,6 @@ STEPPER = "_gradhooks_stepper"
 """The attribute of an optimizer that is sharded or has masters. A framework's proxy forwards it."""
 # For each optimizer that has not stepped since a load: the entries that had masters, by the parameter's id.
 _loaded: weakref.WeakKeyDictionary[Optimizer, dict[int, dict[Any, Any]]] = weakref.WeakKeyDictionary()
-
-
-@cache
-def install() -> None:
-    Optimizer.load_state_dict = _noting(Optimizer.load_state_dict)  # type: ignore[method-assign,assignment]
 
 
 def was_loaded(optimizer: Optimizer) -> bool:
@@ -69,3 +64,6 @@ def _noting(load: Callable[[Optimizer, Any], None]) -> Callable[[Optimizer, Any]
 
 def _is_float32(item: object) -> bool:
     return isinstance(item, torch.Tensor) and item.dtype == torch.float32
+
+
+Optimizer.load_state_dict = _noting(Optimizer.load_state_dict)  # type: ignore[method-assign,assignment]

@@ -39,6 +39,8 @@ _guards: dict[int, "Guard"] = {}  # by the parameter's id
 class Replayed(Protocol):
     def settle_state(self) -> None: ...
 
+    def after_replay(self) -> None: ...
+
 
 _replayed: weakref.WeakSet[Replayed] = weakref.WeakSet()
 
@@ -179,6 +181,9 @@ def _after_lifting(method: Callable[..., Any], name: str) -> Callable[..., Any]:
             stand_ins.clear()
         for sharding in _replayed:
             sharding.settle_state()
-        return method(*args, **kwargs)
+        result = method(*args, **kwargs)
+        for sharding in _replayed if name == "replay" else ():
+            sharding.after_replay()
+        return result
 
     return call

@@ -128,7 +128,7 @@ class Sharding:
         assert server is not None
         changes |= self.state.not_yet_divided(self._stepped, optimizer.state)
         if self.comm.is_capturing():
-            self._prepare_for_replays()
+            self._prepare_for_replays(state_has_changed=bool(changes))
         inputs = StepInputs(
             optimizer, self._parameters, self._weights, changes, self._origin(), self._backwards
         )
@@ -224,6 +224,8 @@ class Sharding:
             r.reducer for r in self._backwards if not r.deleted and r.reducer not in self._informed
         ):
             is_capturable = any(group.get("capturable") for group in optimizer.param_groups)
+            if is_capturable:
+                before_each_replay(self)
             uneven = (share.parameter for share in self.shares if is_capturable or not share.is_even)
             whole = set(map(id, (*self._undivided, *uneven)))
             reducer.scatter.require_whole(n for n, p in enumerate(reducer.parameters) if id(p) in whole)
@@ -264,7 +266,12 @@ class Sharding:
 
     # CUDA graphs.
 
-    def _prepare_for_replays(self) -> None:
+    def _prepare_for_replays(self, state_has_changed: bool) -> None:
+        if state_has_changed:
+            raise UnsupportedError(
+                "with optimizer.shard, a step cannot be captured in a CUDA graph just after the optimizer's "
+                "state was replaced, since each replay would repeat that. Take one more step first."
+            )
         if any(type(parameter.grad) is ShardedTensor for parameter in self._parameters.values()):
             raise UnsupportedError(
                 "with optimizer.shard, this step cannot be captured in a CUDA graph without its backward. "
@@ -278,3 +285,6 @@ class Sharding:
         if self.state.has_edits():
             self.comm.control.all_reduce_object("an edit of the optimizer's state", 0, max)
         self.state.write_back()
+
+    def after_replay(self) -> None:
+        self.state.update_aliases()

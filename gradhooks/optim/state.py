@@ -244,6 +244,8 @@ class DividedState:
             tensor, whole = before, before.value.whole
             tensor.value.restart(self.publication, flat)
             tensor.value.name, tensor.value.split, tensor.value.norms = name, split, None
+            if whole is not None:
+                tensor.give_up_memory()
         else:
             tensor = ShardedTensor.of(ShardedValue(self.publication, name, split, flat))
             whole = before.value.whole if type(before) is ShardedTensor else before
@@ -252,44 +254,51 @@ class DividedState:
             if before is None:
                 self.replaced.add(name)
         if type(whole) is torch.Tensor and _form(whole) == form:
-            storage = weakref.ref(whole.untyped_storage())
-            self._aliases.append(_Alias(tensor.value, storage, int(whole.storage_offset()), whole.stride()))
+            self._note_alias(tensor.value, whole)
         parts[path] = _Part(tensor.value, own, flat)
         return tensor
 
     # After a step.
 
     def step_ended(self, state: dict[Any, State]) -> None:
-        self._update_aliases()
+        self.update_aliases()
         if self._snapshot is None:
             self._snapshot = Snapshot([share.parameter for share in self._parts], state)
             self.publication.is_touched = next(self._touched(), None) is not None
 
-    def _update_aliases(self) -> None:
+    def update_aliases(self) -> None:
         """Under DDP, the step would have changed a whole tensor that the script still holds. So fetch it."""
         aliases, self._aliases, self.replaced = self._aliases, [], set()
         for value, reference, offset, strides in aliases:
             if (storage := reference()) is not None:
                 whole = torch.empty(0, dtype=value.dtype, device=value.device)
                 whole.set_(storage, offset, value.split.shape, strides).copy_(fetch_to_host([value])[0])
-                value.whole = whole
+                value.whole, self.publication.is_touched = whole, True
                 value.to_alias()
 
     def forget_aliases(self) -> None:
         self._aliases, self.replaced = [], set()
 
     def write_back(self) -> None:
-        """Between two replays of a CUDA graph, which steps the shares in place: put the edits into those."""
-        for part in self._touched():
+        """A CUDA graph steps the shares in place, and runs no host code. So put the edits into those."""
+        for part in self._touched() if self.publication.is_touched else ():
             value = part.value
             if value.is_overwritten():
                 part.flat.copy_(value.split.share_of(value.to_read(), self._comm.rank))
             elif value.edits is not UNEDITED:
                 part.flat.copy_(edited_shares([value], self._comm.rank)[0])
+            if value.whole is not None:
+                self._note_alias(value, value.whole)
             value.restart(self.publication, part.flat)
+        self.publication.is_touched, self._snapshot = False, None
+
+    def _note_alias(self, value: ShardedValue, whole: torch.Tensor) -> None:
+        storage = weakref.ref(whole.untyped_storage())
+        self._aliases.append(_Alias(value, storage, int(whole.storage_offset()), whole.stride()))
 
     def has_edits(self) -> bool:
-        return any(p.value.edits is not UNEDITED or p.value.is_overwritten() for p in self._touched())
+        touched = self._touched() if self.publication.is_touched else ()
+        return any(part.value.edits is not UNEDITED or part.value.is_overwritten() for part in touched)
 
     def divided_keys(self, share: Share) -> set[Any]:
         return {path[0] for path in self._parts.get(share, ())}

@@ -55,7 +55,9 @@ class ModuleReducer:
         self.channels = _connect(comm, config, inventory, self._forms)
         self.overlaps = config.overlap and all(channel.may_overlap for channel in self.channels.values())
         wants_scatter = config.optimizer.shard and config.optimizer.reduce_scatter and comm_hook is None
-        self.scatter = ScatterPolicy(comm.world, self.parameters, self._forms, codec, wants_scatter)
+        self.scatter = ScatterPolicy(
+            comm.world, self.parameters, self._forms, inventory.sparse, codec, wants_scatter
+        )
         self.bucket_reducer = BucketReducer(
             comm, self.channels, self.parameters, codec, comm_hook, self.scatter.is_possible
         )

@@ -88,7 +88,6 @@ class Replica:
         self.inventory: Inventory | None = None
         self.comm_hook: CommHook | None = None
         self.buffer_sync, self.drift = BufferSync(self.comm), DriftCheck(self.comm)
-        self.step_check = step_check_of(self.comm)
         self.nonfinite = NonFiniteCheck(self.comm)
         # The latest forward was outside no_sync, so the next backward is synchronised even inside.
         self.sync_pending = False
@@ -220,8 +219,8 @@ class Replica:
     def check_weights(self) -> None:
         """Collective. Raise `DriftError` on every rank if the ranks differ."""
         self.await_weights()
+        step_check_of(self.comm).compare_all()
         self.drift.check_now(self.reducer.weights, self.steps)
-        self.step_check.compare_all()
 
     def await_weights_with(self, finish: Callable[[Collection[Node]], None]) -> None:
         if finish not in self._gathers:

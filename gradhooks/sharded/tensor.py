@@ -15,7 +15,7 @@ from gradhooks._torch.autograd import has_alias
 from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks._torch.ddp import map_tensors, plain_torch
 from gradhooks.sharded.shortcuts import SHORTCUTS
-from gradhooks.sharded.split import Split
+from gradhooks.sharded.split import owned_by
 from gradhooks.sharded.value import ShardedValue, fetch_to_host
 
 _NO_ADDRESS = (
@@ -45,9 +45,10 @@ class ShardedTensor(subclasses.Memoryless):
 
     @staticmethod
     def of(value: ShardedValue) -> "ShardedTensor":
-        split = value.split
+        split, whole = value.split, value.whole
+        shape, strides = (split.shape, split.strides) if whole is None else (whole.shape, whole.stride())
         tensor = subclasses.make_memoryless(
-            ShardedTensor, split.shape, split.strides, value.dtype, value.device, _NO_ADDRESS
+            ShardedTensor, shape, strides, value.dtype, value.device, _NO_ADDRESS
         )
         tensor.value = value
         return tensor
@@ -68,6 +69,11 @@ class ShardedTensor(subclasses.Memoryless):
     def take_real_memory(self) -> None:
         subclasses.set_data(self, self.value.to_alias())
 
+    def give_up_memory(self) -> None:
+        """Undo `take_real_memory`, or an assignment to `.data`, once the values are sharded again."""
+        with subclasses.without_dispatch():
+            subclasses.set_data(self, ShardedTensor.of(self.value))
+
     def has_alias(self) -> bool:
         is_shared = sys.getrefcount(self.value) > 2  # this tensor's reference, and the argument
         return is_shared or (self.value.whole is not None and has_alias(self.value.whole))
@@ -84,8 +90,10 @@ class ShardedTensor(subclasses.Memoryless):
         if isinstance(tensor, ShardedTensor):
             self.value = tensor.value
         else:
-            whole = tensor.detach()
-            self.value = ShardedValue(None, self.value.name, Split(whole.shape, whole.stride(), 1, 0), whole)
+            whole, split = tensor.detach(), self.value.split
+            if whole.shape != split.shape:
+                split = owned_by(0, whole.shape, whole.stride())
+            self.value = ShardedValue(None, self.value.name, split, whole)
             self.value.whole = whole
             self.value.to_write()
 

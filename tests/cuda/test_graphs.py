@@ -2,6 +2,7 @@
 
 import copy
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -246,3 +247,29 @@ def _sharded_and_weighted(rank, world):
 
 def test_a_sharded_optimizer_and_a_weighted_loss_are_captured_too(run_nccl):
     run_nccl(2, _sharded_and_weighted)
+
+
+def _sharded_state_between_replays(rank, world):
+    batches, net, seen = [batch(rank, step) for step in range(8)], mlp().cuda(), []
+    sharded = gradhooks.DataParallel(copy.deepcopy(net), config={"optimizer": {"shard": True}})
+    for model in (DistributedDataParallel(net), sharded):
+        trainer = Trainer(model, batches[0])
+        trainer.eager(batches[:3])
+        graph = trainer.capture() if model is sharded else None
+        train = partial(trainer.replay, graph) if graph else trainer.eager
+        first, second, *_ = (entry["momentum_buffer"] for entry in trainer.optimizer.state.values())
+        train(batches[3:5])
+        first.zero_()
+        view = second[1:].mul_(0.5)
+        train(batches[5:])
+        seen.append([model.state_dict(), first.clone(), view.clone()])
+    torch.testing.assert_close(*seen)
+    first.zero_()
+    trainer.optimizer.state.popitem()
+    with pytest.raises(gradhooks.UnsupportedError, match="just after the optimizer's state was replaced"):
+        trainer.capture()
+
+
+def test_edits_of_a_sharded_state_reach_the_next_replay():
+    with Ranks(2, gpu_env(2)) as ranks:
+        ranks.run(_sharded_state_between_replays)

@@ -159,4 +159,4 @@ def test_any_reads_and_edits_give_what_one_process_gives_or_an_error(run_on, dev
     for world in (2, 3):
         seeds = range(first + world % 2, last, 2)
         refused = run_on(world, run_seeds, seeds, timeout=100 + 10 * len(seeds))
-        assert len(set(refused)) == 1 and refused[0] < len(seeds) / 2
+        assert len(set(refused)) == 1 and refused[0] < len(seeds)

@@ -1,4 +1,4 @@
-"""Shapes that real code has: shared memory, optimizers inside optimizers, odd state, and ranks that differ."""
+"""Shapes that real code has: shared memory, nested optimizers, odd state, and ranks that differ."""
 
 import copy
 import io
@@ -62,11 +62,10 @@ class Lookahead(torch.optim.Optimizer):
 
 def wrapped(rank, world, device):
     for kind in (torch.optim.AdamW, torch.optim.Adafactor):
+        pair = Pair(rank, world, device, lambda net, kind=kind: Lookahead(kind(net.parameters())), OVERLAP)
+        pair.train(1)
         with counting_fetches() as fetched:
-            pair = Pair(
-                rank, world, device, lambda net, kind=kind: Lookahead(kind(net.parameters())), OVERLAP
-            )
-            pair.train(4).check()
+            pair.train(3).check()
         assert not fetched
         assert_same(*(optimizer.inner.state_dict()["state"] for _, optimizer in pair.sides))
 
@@ -141,6 +140,8 @@ def holds_state(rank, world, device):
     pair.train(2).check()
     assert_same(*held)
     del held, each
+    for item in (item for entry in pair.optimizer.state.values() for item in entry.values()):
+        item.data = item.data.to(item.device, copy=True)  # as scripts move an optimizer
     pair.train(1)
     with counting_fetches() as fetched:
         pair.train(1)

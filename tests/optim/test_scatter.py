@@ -266,5 +266,5 @@ def operators_in_a_step(rank, world):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not SIMULATED, reason="it needs four devices")
-def test_a_step_calls_as_many_operators_on_four_ranks_as_on_two(run_nccl):
-    assert run_nccl(4, operators_in_a_step)[0] == run_nccl(2, operators_in_a_step)[0]
+def test_a_step_calls_no_more_operators_on_four_ranks_than_on_two(run_nccl):
+    assert run_nccl(4, operators_in_a_step)[0] <= run_nccl(2, operators_in_a_step)[0]

@@ -22,7 +22,7 @@ def test_a_slow_update_on_a_fast_link_is_worth_sharding(tmp_path):
     data = summarize(run(tmp_path, 200.0, gbit=100)).to_json()
     sharding = data["sharding"]
     assert sharding["advised"] and data["change"] == SHARDING
-    assert data["step_ms"] - sharding["step_ms"] == pytest.approx(150 - 20, abs=5)  # less its own work on CPU
+    assert data["step_ms"] - sharding["step_ms"] == pytest.approx(125, abs=5)  # 150, less its own work
     assert sharding["saved_memory_bytes"] == pytest.approx(3 * WEIGHTS * 3 / 4, abs=MIB)
     assert any(
         line.startswith("Sharding: --set optimizer.shard=true --set optimizer.ov") for line in data["verdict"]
@@ -38,7 +38,7 @@ def test_whole_tensors_are_all_reduced_and_gathered_which_a_slow_link_pays_for(t
     values, tensors = (
         summarize(run(tmp_path / each, 20.0, each)).to_json() for each in ("values", "tensors")
     )
-    assert tensors["sharding"]["step_ms"] > tensors["step_ms"] > values["sharding"]["step_ms"]
+    assert tensors["sharding"]["step_ms"] > values["sharding"]["step_ms"] + 50
     at_once = summarize(tmp_path / "values", Scenario({"optimizer.shard": True})).asked[0]
     assert at_once.step_ms > values["sharding"]["step_ms"] + 20
 

@@ -72,10 +72,14 @@ class ScatterPolicy:
         world: int,
         parameters: Sequence[torch.Tensor],
         forms: Sequence[Form],
+        sparse: Collection[int],
         codec: Codec | None,
         is_wanted: bool,
     ) -> None:
-        """`is_wanted` says whether the config asks for it, and no communication hook is in the way."""
+        """`is_wanted` says whether the config asks for it, and no communication hook is in the way.
+
+        `sparse` has the ids of the sparse embeddings, which no bucket carries.
+        """
         self._world, self._wire = world, codec.cast_dtype() if codec else None
         self.is_possible = (
             is_wanted
@@ -85,7 +89,10 @@ class ScatterPolicy:
         )
         forms = forms if self.is_possible else []
         self.splits = [split_evenly(form.shape, form.strides, world, False) for form in forms]
-        self._sizes = [form.shape.numel() * form.kind.dtype.itemsize for form in forms]
+        self._sizes = [
+            0 if id(parameter) in sparse else form.shape.numel() * form.kind.dtype.itemsize
+            for parameter, form in zip(parameters, forms, strict=False)
+        ]
         self._needed = {
             n for n, f in enumerate(forms) if f.shape.numel() < 2 or dtensor.is_dtensor(parameters[n])
         }
