@@ -126,3 +126,17 @@ def test_a_peer_reads_the_optimizers_state_only_after_the_step(drops):
         outcomes = ranks.outcomes(_reads_a_peers_state, drops)
     assert any("cudasim: race" in outcome.output for outcome in outcomes) == drops
     assert drops or not any(outcome.error for outcome in outcomes)
+
+
+def _frees_a_parcel(rank, world, drops):
+    net = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(4))).cuda()
+    model = gradhooks.DataParallel(net, config={"optimizer": {"shard": True}, "strategy": "per_parameter"})
+    with mock.patch.object(torch.Tensor, "record_stream", lambda *_: None) if drops else ExitStack():
+        model(torch.ones(8, device="cuda")).sum().backward()
+    torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("drops", [False, True])
+def test_a_parcels_memory_is_reused_only_after_its_transfer(drops):
+    with fresh_ranks(2, CUDASIM_LAG_MS="60000") as ranks:
+        assert ("cudasim: race" in ranks.outcomes(_frees_a_parcel, drops)[0].output) == drops

@@ -257,7 +257,7 @@ def _sharded_state_between_replays(rank, world):
         trainer.eager(batches[:3])
         graph = trainer.capture() if model is sharded else None
         train = partial(trainer.replay, graph) if graph else trainer.eager
-        first, second, *_ = (entry["momentum_buffer"] for entry in trainer.optimizer.state.values())
+        first, second = [entry["momentum_buffer"] for entry in trainer.optimizer.state.values()][:2]
         train(batches[3:5])
         first.zero_()
         view = second[1:].mul_(0.5)
