@@ -1,4 +1,6 @@
-"""`all_gather_uneven` on each transport, with parts of any sizes and strides."""
+"""The collectives of sharding on each transport, with parts of any sizes and strides."""
+
+from operator import methodcaller
 
 import pytest
 import torch
@@ -34,6 +36,14 @@ def gathers(rank, world, device, choice, full=False):
             parts = [[part * (each == rank) for part in own] for each, own in enumerate(expected)]
             channel.submit(lambda transport, parts=parts: transport.all_gather_uneven(parts), "parts").wait()
             torch.testing.assert_close(parts, expected, rtol=0, atol=0)
+    for width in (1, 300_001):
+        rows = torch.arange(world * width, dtype=torch.float64).view(world, width).to(device)
+        out, mine = torch.empty_like(rows[0]), rows * (rank + 1)
+        channel.submit(methodcaller("reduce_scatter", out, mine), "sums").wait()
+        assert torch.equal(out, rows[rank] * (world * (world + 1) // 2))
+        mine = rows * (torch.arange(world, device=device) == rank).view(-1, 1)
+        channel.submit(methodcaller("all_gather_in_place", [mine]), "rows").wait()
+        assert torch.equal(mine, rows)
     comm.close()
     return channel.transports[0].name
 

@@ -169,8 +169,13 @@ class SharedMemory(Transport):
     def all_reduce(self, tensor: torch.Tensor) -> None:
         if not tensor.numel():
             return
-        flat = tensor.view(-1)
-        shared, signals = self._show(flat)
+        flat = shared = tensor.view(-1)
+        if self._host.arena.offset(flat) is None:
+            staging = self._shared(flat.numel(), flat.dtype, scratch=True)
+            shared = flat if staging is None else staging.copy_(flat)
+        offset = self._host.arena.offset(shared)
+        busy_since = (self._one_host and self._host.is_crowded() and self.busy_since) or 0.0
+        signals = self._host.exchange(Signal(_PRIVATE if offset is None else offset, busy_since))
         if any(signal.offset == _PRIVATE for signal in signals):
             self._sum_through_sockets(shared)
         else:
@@ -180,17 +185,24 @@ class SharedMemory(Transport):
             flat.copy_(shared)
 
     def reduce_scatter(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
-        """Between hosts, an all-reduce sends the fewest bytes, since each host adds up its ranks first."""
+        """On one host it goes through the trays. Between hosts, an all-reduce sends the fewest bytes."""
         if not self._one_host or not tensor.numel():
             self.all_reduce(tensor)
             out.copy_(tensor.view(self.world, len(out))[self.rank])
             return
-        shared, signals = self._show(tensor.view(-1))
-        if any(signal.offset == _PRIVATE for signal in signals):
-            self._everyone.reduce_scatter(out, shared)
-        else:
-            add_up([copy.view(self.world, -1)[self.rank] for copy in self._host.copies(shared, signals)], out)
-            self._host.exchange(Signal())
+        rows, step = tensor.view(self.world, -1), _PIECE_BYTES // (self.world * tensor.element_size())
+        others = [rank for rank in range(self.world) if rank != self.rank]
+        for pieces, total in zip(rows.split(step, 1), out.split(step), strict=True):
+            tray = self._next_tray(tensor.dtype)[: pieces.numel()]
+            for rank in others if len(tray) else ():
+                tray.view(pieces.shape)[rank].copy_(pieces[rank])
+            if (trays := self._show_tray(tray)) is None:
+                self._everyone.reduce_scatter(out, tensor)
+                return
+            add_up(
+                [(pieces if each is tray else each.view(pieces.shape))[self.rank] for each in trays], total
+            )
+        self._host.exchange(Signal())  # a rank that went on to close would take its trays with it
 
     def all_gather(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
         self._everyone.all_gather(out, tensor)
@@ -204,22 +216,15 @@ class SharedMemory(Transport):
         if not pieces or any(run[0].nbytes > _PIECE_BYTES for runs in pieces for run in runs):
             self._everyone.all_gather_uneven(parts)
             return
-        if not self._trays:
-            trays = self._shared(2 * _PIECE_BYTES, torch.uint8, scratch=False)
-            self._trays = [] if trays is None else list(trays.split(_PIECE_BYTES))
         dtype = next(filter(None, parts))[0].dtype
         for runs in zip_longest(*pieces, fillvalue=[]):
-            # The neighbours had read this tray before they sent their last signal.
-            self._trays.reverse()
-            tray = self._trays[0].view(dtype) if self._trays else torch.empty(0)
-            if self._trays and runs[self.rank]:
+            tray = self._next_tray(dtype)
+            if len(tray) and runs[self.rank]:
                 foreach_copy(unflatten(tray, runs[self.rank]), runs[self.rank])
-            offset = self._host.arena.offset(tray)
-            signals = self._host.exchange(Signal(_PRIVATE if offset is None else offset))
-            if any(signal.offset == _PRIVATE for signal in signals):
+            if (trays := self._show_tray(tray)) is None:
                 self._everyone.all_gather_uneven(parts)
                 return
-            for theirs, run in zip(self._host.copies(tray, signals), runs, strict=True):
+            for theirs, run in zip(trays, runs, strict=True):
                 if run and theirs is not tray:
                     foreach_copy(run, unflatten(theirs, run))
         self._host.exchange(Signal())  # a rank that went on to close would take its trays with it
@@ -234,14 +239,19 @@ class SharedMemory(Transport):
         self._host.close()
         self._trays = []
 
-    def _show(self, flat: torch.Tensor) -> tuple[torch.Tensor, list[Signal]]:
-        """Tell the neighbours where these values are. Returns that tensor, and all the host's signals."""
-        if self._host.arena.offset(flat) is None:
-            staging = self._shared(flat.numel(), flat.dtype, scratch=True)
-            flat = flat if staging is None else staging.copy_(flat)
-        offset = self._host.arena.offset(flat)
-        busy_since = (self._one_host and self._host.is_crowded() and self.busy_since) or 0.0
-        return flat, self._host.exchange(Signal(_PRIVATE if offset is None else offset, busy_since))
+    def _next_tray(self, dtype: torch.dtype) -> torch.Tensor:
+        """Shared memory that the neighbours had read before their last signal. Empty if there is no room."""
+        if not self._trays:
+            trays = self._shared(2 * _PIECE_BYTES, torch.uint8, scratch=False)
+            self._trays = [] if trays is None else list(trays.split(_PIECE_BYTES))
+        self._trays.reverse()
+        return self._trays[0].view(dtype) if self._trays else torch.empty(0, dtype=dtype)
+
+    def _show_tray(self, tray: torch.Tensor) -> list[torch.Tensor] | None:
+        """Returns each rank's tray once all have filled theirs, or None if some rank has none."""
+        offset = self._host.arena.offset(tray)
+        signals = self._host.exchange(Signal(_PRIVATE if offset is None else offset))
+        return None if any(each.offset == _PRIVATE for each in signals) else self._host.copies(tray, signals)
 
     def _my_slice(self, numel: int, excused: int | None = None) -> tuple[int, int]:
         """Hosts may have unequal numbers of ranks. Those past the smallest host's count take nothing."""
