@@ -8,10 +8,9 @@ torch function, since that read may well be one that takes its address.
 
 import copy
 import os
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, wraps
-from typing import Any, Protocol
+from functools import cache
+from typing import Any
 
 import torch
 from torch.nn import Parameter
@@ -36,15 +35,6 @@ _READS_NO_VALUE = {
 _guards: dict[int, "Guard"] = {}  # by the parameter's id
 
 
-class Replayed(Protocol):
-    def settle_state(self) -> None: ...
-
-    def after_replay(self) -> None: ...
-
-
-_replayed: weakref.WeakSet[Replayed] = weakref.WeakSet()
-
-
 class Guard:
     """Over the parameters of one bucket, from the launch of its gather until `lift`."""
 
@@ -55,8 +45,8 @@ class Guard:
 
     def watch(self, parameters: Sequence[torch.Tensor]) -> bool:
         """Guard these. True if all have stand-ins. The rest are watched, to learn how they are read."""
-        internals.before_compiling(_lift_all)  # Dynamo would trace the subclass
-        _lift_before_graphs_and_forks()
+        internals.before_compiling(lift_all)  # Dynamo would trace the subclass
+        _lift_before_forks()
         stream, are_hidden = self._work.stream.current_key(), True
         for parameter in parameters:
             _guards[id(parameter)], stand_in.waits[id(parameter)] = self, self.wait
@@ -91,11 +81,6 @@ def can_guard(parameter: torch.Tensor) -> bool:
     return type(parameter) is Parameter and not (
         internals.was_compiled(parameter) or has_alias(parameter) or internals.is_held_in_cpp(parameter)
     )
-
-
-def before_each_replay(sharding: Replayed) -> None:
-    _replayed.add(sharding)
-    _lift_before_graphs_and_forks()
 
 
 class _Watched(Parameter):
@@ -160,30 +145,12 @@ def _watched_in(value: Any) -> Iterator[torch.Tensor]:
         yield value
 
 
-def _lift_all(*_: object) -> None:
+def lift_all(*_: object) -> None:
     for guard in dict.fromkeys(list(_guards.values())):
         guard.lift()
 
 
 @cache
-def _lift_before_graphs_and_forks() -> None:
-    """A capture cannot wait for earlier work, no guard sees a replay, and a child gathers nothing."""
-    os.register_at_fork(before=_lift_all)
-    for name in ("capture_begin", "replay"):
-        setattr(torch.cuda.CUDAGraph, name, _after_lifting(getattr(torch.cuda.CUDAGraph, name), name))
-
-
-def _after_lifting(method: Callable[..., Any], name: str) -> Callable[..., Any]:
-    @wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        _lift_all()
-        for stand_ins in stand_in.every if name == "capture_begin" else ():
-            stand_ins.clear()
-        for sharding in _replayed:
-            sharding.settle_state()
-        result = method(*args, **kwargs)
-        for sharding in _replayed if name == "replay" else ():
-            sharding.after_replay()
-        return result
-
-    return call
+def _lift_before_forks() -> None:
+    """A child gathers nothing."""
+    os.register_at_fork(before=lift_all)

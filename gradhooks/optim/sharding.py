@@ -15,11 +15,10 @@ from gradhooks.comm.communicator import Communicator
 from gradhooks.errors import UnsupportedError
 from gradhooks.hooks.optimizer_kinds import Grain
 from gradhooks.hooks.reduce_hooks import find_wrapper_hook
-from gradhooks.optim import fingerprints
+from gradhooks.optim import fingerprints, graphs
 from gradhooks.optim.agreement import TOPIC, StepAgreement, StepInputs, digest, merge_proposals
 from gradhooks.optim.entries import describe, from_description
 from gradhooks.optim.gather import Gather, GatherBucket
-from gradhooks.optim.guard import before_each_replay
 from gradhooks.optim.partition import Owners, Size, into_buckets
 from gradhooks.optim.share import Share, State, values_of
 from gradhooks.optim.state import DividedState
@@ -59,7 +58,8 @@ class Sharding:
         self._parameters: dict[str, torch.Tensor] = {}  # with the undivided, under names that are unique
         self._undivided: list[torch.Tensor] = []  # every rank steps these whole
         self._weights = fingerprints.Weights({})
-        self._agreement = StepAgreement(comm)
+        self._agreement, self._replayed = StepAgreement(comm), graphs.ReplayedState(comm, self.state)
+        graphs.install()
         self._owners, self._layout = Owners(comm.world, first), 0
         self._backwards: dict[Replica, int] = {}  # each one's count at the last step
         self._informed: weakref.WeakSet[ModuleReducer] = weakref.WeakSet()  # of the gradients needed whole
@@ -142,6 +142,7 @@ class Sharding:
         self._ask_for_whole_gradients(optimizer)
         self._order, self._backwards = merged.order_of_use, {r: r.steps for r in self._backwards}
         self.state.publication.withdraw()
+        self._replayed.forget_earlier()
 
     def end_step(
         self, state: dict[Any, State], used: Mapping[Share, State], written: WrittenGradients
@@ -225,7 +226,7 @@ class Sharding:
         ):
             is_capturable = any(group.get("capturable") for group in optimizer.param_groups)
             if is_capturable:
-                before_each_replay(self)
+                self._replayed.expect_capture()
             uneven = (share.parameter for share in self.shares if is_capturable or not share.is_even)
             whole = set(map(id, (*self._undivided, *uneven)))
             reducer.scatter.require_whole(n for n, p in enumerate(reducer.parameters) if id(p) in whole)
@@ -277,14 +278,4 @@ class Sharding:
                 "with optimizer.shard, this step cannot be captured in a CUDA graph without its backward. "
                 "Capture both, or set optimizer.reduce_scatter = false."
             )
-        self.state.publication.replayed_on = {share.parameter.device for share in self.shares}
-        before_each_replay(self)
-
-    def settle_state(self) -> None:
-        """Before a CUDA graph is captured or replayed. Collective if the script has edited the state."""
-        if self.state.has_edits():
-            self.comm.control.all_reduce_object("an edit of the optimizer's state", 0, max)
-        self.state.write_back()
-
-    def after_replay(self) -> None:
-        self.state.update_aliases()
+        self._replayed.is_being_captured(f"state captured in step {_steps.get(self.comm, 0) + 1}")

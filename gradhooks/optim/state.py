@@ -62,22 +62,11 @@ class _Alias(NamedTuple):
     strides: tuple[int, ...]
 
 
-class StateShares(Publication):
-    def __init__(self, comm: Communicator) -> None:
-        super().__init__(comm, "the optimizer's state", keeps_copies=False)
-        self.replayed_on: set[torch.device] = set()  # the devices on which a CUDA graph steps the optimizer
-
-    def before_fetching(self, names: object) -> None:
-        """A replayed step publishes nothing. Its gather ends only once every rank has stepped."""
-        for device in self.replayed_on:
-            torch.cuda.synchronize(device)
-
-
 class DividedState:
     """Of one optimizer's parameters in one process group."""
 
     def __init__(self, comm: Communicator) -> None:
-        self._comm, self.publication = comm, StateShares(comm)
+        self._comm, self.publication = comm, _new_publication(comm)
         self._parts: dict[Share, dict[Path, _Part]] = {}
         self._aliases: list[_Alias] = []
         # In the usual step neither the script nor the optimizer has changed any entry, and little is to do.
@@ -88,7 +77,7 @@ class DividedState:
 
     def start_again(self) -> None:
         """Before a load. Tensors that the script has kept still read as the earlier state."""
-        self.publication, self._parts = StateShares(self._comm), {}
+        self.publication, self._parts = _new_publication(self._comm), {}
         self._snapshot, self._steady, self._published = None, {}, None
 
     def publish(self, key: str) -> None:
@@ -342,6 +331,10 @@ class DividedState:
         if tensor.numel() != 1:
             raise wrong_shape(share, tensor)
         return None
+
+
+def _new_publication(comm: Communicator) -> Publication:
+    return Publication(comm, "the optimizer's state", keeps_copies=False)
 
 
 def _form(tensor: torch.Tensor) -> tuple[object, ...]:
