@@ -61,9 +61,12 @@ def is_torchs(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def may_write_gradients(optimizer: torch.optim.Optimizer) -> bool:
-    """False only for the common ones that are known not to."""
+    """False only for the common ones that are known not to. A fused CUDA kernel declares that it may."""
     is_common = is_torchs(optimizer) and isinstance(optimizer, torch.optim.Adam | torch.optim.SGD)
-    return not is_common or any(group.get("nesterov") for group in optimizer.param_groups)
+    return not is_common or any(
+        group.get("nesterov") or (group.get("fused") and not all(p.is_cpu for p in group["params"]))
+        for group in optimizer.param_groups
+    )
 
 
 def wraps_another(optimizer: torch.optim.Optimizer) -> bool:

@@ -21,7 +21,8 @@ OPTIMIZERS = [
     partial(torch.optim.AdamW, lr=0.01, eps=1e-3),
     partial(torch.optim.Adam, lr=0.01, eps=1e-3, foreach=True, amsgrad=True),
     partial(torch.optim.Adam, lr=0.01, eps=1e-3, fused=True),
-    partial(torch.optim.SGD, lr=0.1, momentum=0.9, nesterov=True),
+    # With foreach, torch would use `.grad` as scratch memory, which a sharded step does not show.
+    partial(torch.optim.SGD, lr=0.1, momentum=0.9, nesterov=True, foreach=False),
     partial(torch.optim.Adafactor, lr=0.01, eps=(1e-6, 1e-3)),
 ]
 
