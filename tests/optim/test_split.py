@@ -35,3 +35,11 @@ def test_real_models_balance_on_many_ranks(workload):
     for world in (2, 3, 8, 64, 512):
         chunks = sum(split_evenly(p.shape, p.stride(), world, False).chunk for p in parameters)
         assert chunks * world <= 1.03 * sum(p.numel() for p in parameters)
+
+
+def test_many_small_tensors_balance_too():
+    with torch.device("meta"):
+        parameters = list(workloads.build("tensors").parameters())
+    for world in (2, 3, 8, 64, 128):
+        chunks = sum(split_evenly(p.shape, p.stride(), world, False).chunk for p in parameters)
+        assert chunks * world <= 1.1 * sum(p.numel() for p in parameters)
