@@ -42,16 +42,27 @@ class Form(NamedTuple):
     strides: tuple[int, ...]
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its values fill one run of memory, each in a place of its own."""
+    if tensor.layout != torch.strided:
+        return False
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Its own if it is dense, and otherwise those of a contiguous tensor of its shape."""
+    return tensor.stride() if is_dense(tensor) else torch.empty(tensor.shape, device="meta").stride()
+
+
 def gradient_form(parameter: torch.Tensor) -> Form:
     """It has the parameter's own strides, as fused optimizers assume, unless they leave gaps or overlap."""
     dtype = (parameter.requires_grad and parameter.grad_dtype) or parameter.dtype
-    strides, expected = parameter.stride(), 1
-    for stride, size in sorted(zip(strides, parameter.shape, strict=True)):
-        if size > 1 and stride != expected:
-            strides = torch.empty(parameter.shape, device="meta").stride()
-            break
-        expected *= size
-    return Form(Kind(dtype, parameter.device), parameter.shape, strides)
+    return Form(Kind(dtype, parameter.device), parameter.shape, dense_strides(parameter))
 
 
 def gradient_forms(parameters: Iterable[torch.Tensor]) -> list[Form]:

@@ -60,12 +60,8 @@ class StepInputs:
         replicas: Collection[Replica],
     ) -> None:
         """`changed_state` has what the script has edited or replaced, and None for what it has deleted."""
-        self.optimizer, self.parameters, self.weights, self.replicas = (
-            optimizer,
-            parameters,
-            weights,
-            replicas,
-        )
+        self.optimizer, self.parameters = optimizer, parameters
+        self.weights, self.replicas = weights, replicas
         grads = {name: grad for name, p in parameters.items() if (grad := p.grad) is not None}
         self.tensors: dict[str, dict[str, Any]] = {_GRADIENT: grads, _STATE: changed_state}
         self.settings = dict(sorted(_hyperparameters(optimizer), key=lambda pair: pair[0]))

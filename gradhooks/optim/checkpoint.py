@@ -10,10 +10,10 @@ import torch
 
 from gradhooks._torch import dtensor
 from gradhooks._torch.ddp import map_tensors, plain_torch
+from gradhooks.buckets.layout import dense_strides
 from gradhooks.hooks.optimizer_steps import parameters_of
 from gradhooks.optim import fingerprints
 from gradhooks.optim.entries import Path, Unavailable, map_leaves
-from gradhooks.optim.memory import is_dense
 from gradhooks.optim.partial_tensor import PartialTensor, whole
 from gradhooks.optim.sharding import Sharding
 from gradhooks.optim.share import Share, State
@@ -84,9 +84,7 @@ def load_own_share(stepper: Stepper, load: Callable[[], None]) -> None:
     optimizer = stepper.optimizer
     parts: dict[Share, State] = {}
     splits: dict[tuple[Share, Path], Split] = {}
-    numbers: dict[Sharding, dict[str, float]] = defaultdict(
-        dict
-    )  # to compare with what the peers have loaded
+    numbers: dict[Sharding, dict[str, float]] = defaultdict(dict)  # to compare with the peers' loads
 
     def cut(share: Share, path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -148,12 +146,7 @@ def _split_for(share: Share, saved: torch.Tensor) -> Split | None:
     local = dtensor.local(saved)
     if share.is_even:
         return share.split if local.shape == share.split.shape else None
-    like = (
-        local
-        if local.layout == torch.strided and is_dense(local)
-        else torch.empty(local.shape, device="meta")
-    )
-    return owned_by(share.split.first_rank, local.shape, like.stride()) if local.dim() else None
+    return owned_by(share.split.first_rank, local.shape, dense_strides(local)) if local.dim() else None
 
 
 def _own_part(share: Share, saved: torch.Tensor, split: Split) -> torch.Tensor:

@@ -9,8 +9,8 @@ import torch
 from gradhooks._torch import dtensor
 from gradhooks._torch.autograd import foreach_norm
 from gradhooks._torch.optim import borrowed_view
+from gradhooks.buckets.layout import is_dense
 from gradhooks.health.step_check import Numbers
-from gradhooks.optim.memory import is_dense
 from gradhooks.optim.share import values_of
 from gradhooks.sharded.edits import Edits
 from gradhooks.sharded.tensor import plain, value_of

@@ -20,13 +20,12 @@ from gradhooks._torch.optim import decorate_state_making, decorate_step
 from gradhooks.errors import UnsupportedError
 from gradhooks.hooks.optimizer_kinds import wraps_another
 from gradhooks.hooks.optimizer_steps import parameters_of
-from gradhooks.hooks.reduce_hooks import find_wrapper_hook
 from gradhooks.optim.checkpoint import load_own_share, on_their_devices, whole_state
 from gradhooks.optim.early_load import STEPPER
 from gradhooks.optim.partial_tensor import is_distributed_checkpoint
 from gradhooks.optim.stepper import Stepper
 from gradhooks.reducer.precision import NarrowGradients
-from gradhooks.reducer.replica import Replica
+from gradhooks.reducer.replica import replica_of
 from gradhooks.telemetry.places import frames
 
 _stepping: set[int] = set()  # a subclass's step may call its base's
@@ -103,9 +102,9 @@ def _is_left_alone(optimizer: Optimizer) -> bool:
 
 
 def _concerns_us(parameter: torch.Tensor) -> bool:
-    if (hook := find_wrapper_hook(parameter)) is None or not isinstance(hook.owner, Replica):
+    if (replica := replica_of(parameter)) is None:
         return False
-    config = hook.owner.config
+    config = replica.config
     is_special = config.optimizer.shard or config.optimizer.master_weights or config.reduce_dtype
     return bool(is_special) or dtensor.is_dtensor(parameter)
 

@@ -7,11 +7,6 @@ import torch
 from gradhooks.optim.share import values_of
 
 
-def is_dense(values: torch.Tensor) -> bool:
-    """Whether its values fill one run of memory, each in a place of its own."""
-    return values.stride() == torch.empty_like(values, device="meta").stride()
-
-
 def overlapping(parameters: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
     """The sets of two or more different parameters whose memory overlaps, each in the given order."""
     spans = []

@@ -15,7 +15,6 @@ import torch
 from gradhooks._torch import subclasses
 from gradhooks._torch.ddp import map_tensors
 from gradhooks.errors import GradhooksError
-from gradhooks.sharded.edits import UNEDITED
 from gradhooks.sharded.split import Split
 from gradhooks.sharded.tensor import plain
 from gradhooks.sharded.value import ShardedValue, edited_shares, fetch_to_host
@@ -62,7 +61,7 @@ class PartialTensor(subclasses.Memoryless):
         if value.is_overwritten():
             share = value.split.share_of(value.to_read(), rank).clone()
         else:
-            share = value.own_share(rank) if value.edits is UNEDITED else edited_shares([value], rank)[0]
+            [share] = edited_shares([value], rank, copies=False)
         return PartialTensor.of(value.split, rank, share, fetch)
 
     @staticmethod
@@ -70,13 +69,8 @@ class PartialTensor(subclasses.Memoryless):
         split: Split, rank: int, share: torch.Tensor, fetch: Callable[[], torch.Tensor] | None
     ) -> "PartialTensor":
         tensor = subclasses.make_memoryless(PartialTensor, split.shape, None, share.dtype, "cpu", _ONE_SHARE)
-        tensor.division, tensor.rank, tensor.share, tensor.fetched, tensor.rest = (
-            split,
-            rank,
-            share,
-            None,
-            _Rest(fetch),
-        )
+        tensor.division, tensor.rank, tensor.share = split, rank, share
+        tensor.fetched, tensor.rest = None, _Rest(fetch)
         return tensor
 
     def whole(self) -> torch.Tensor:

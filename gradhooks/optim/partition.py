@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from gradhooks.strategies.cost import GATHER_BUCKET_BYTES
+
 # The first buckets are small, since the next forward waits for them.
 _FIRST_BUCKET_BYTES, _LEAST_SHARE_BYTES = 1 << 20, 256 << 10
-# The layers of the last bucket are computed only after the whole gather, and a CPU takes long over them.
-_BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
 
 
 class Size(NamedTuple):
@@ -25,7 +25,7 @@ def into_buckets(sizes: Sequence[Size], world: int) -> list[list[int]]:
     buckets: list[list[int]] = []
     filling: dict[Hashable, tuple[list[int], int]] = {}
     for place, size in enumerate(sizes):
-        kind, largest = size[1:], max(_BUCKET_BYTES[size.device.type], world * _LEAST_SHARE_BYTES)
+        kind, largest = size[1:], max(GATHER_BUCKET_BYTES[size.device.type], world * _LEAST_SHARE_BYTES)
         bucket, room = filling.get(kind, ([], 0))
         if room <= 0 or size.nbytes >= largest:
             bucket, room = [], min(_FIRST_BUCKET_BYTES << min(len(buckets), 20), largest)

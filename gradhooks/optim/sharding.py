@@ -14,7 +14,6 @@ from gradhooks._torch.autograd import versions
 from gradhooks.comm.communicator import Communicator
 from gradhooks.errors import UnsupportedError
 from gradhooks.hooks.optimizer_kinds import Grain
-from gradhooks.hooks.reduce_hooks import find_wrapper_hook
 from gradhooks.optim import fingerprints, graphs
 from gradhooks.optim.agreement import TOPIC, StepAgreement, StepInputs, digest, merge_proposals
 from gradhooks.optim.entries import describe, from_description
@@ -24,7 +23,7 @@ from gradhooks.optim.share import Share, State, values_of
 from gradhooks.optim.state import DividedState
 from gradhooks.reducer import loop
 from gradhooks.reducer.module_reducer import ModuleReducer
-from gradhooks.reducer.replica import Replica
+from gradhooks.reducer.replica import Replica, replica_of
 from gradhooks.reducer.reports import field_by_field, union
 from gradhooks.sharded.publication import Publication
 from gradhooks.sharded.split import owned_by, split_evenly
@@ -214,10 +213,8 @@ class Sharding:
         return prefix
 
     def _replica_of(self, parameter: torch.Tensor) -> Replica | None:
-        hook = find_wrapper_hook(parameter)
-        return (
-            hook.owner if hook and isinstance(hook.owner, Replica) and hook.owner.comm is self.comm else None
-        )
+        replica = replica_of(parameter)
+        return replica if replica is not None and replica.comm is self.comm else None
 
     def _ask_for_whole_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         """A captured step reads its gradients at fixed addresses, which only the gradient buffer has."""

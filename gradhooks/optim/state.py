@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradhooks._torch import dtensor
+from gradhooks.buckets.layout import dense_strides
 from gradhooks.comm.communicator import Communicator
 from gradhooks.errors import UnsupportedError
 from gradhooks.optim.entries import (
@@ -27,7 +28,6 @@ from gradhooks.optim.entries import (
     leaf_at,
     map_leaves,
 )
-from gradhooks.optim.memory import is_dense
 from gradhooks.optim.share import Share, State
 from gradhooks.sharded.edits import UNEDITED
 from gradhooks.sharded.publication import Publication
@@ -102,10 +102,8 @@ class DividedState:
             for path, part in parts.items():
                 leaf, value = leaf_at(entry, path), part.value
                 is_in_place = type(leaf) is ShardedTensor and leaf.value is value
-                if not is_in_place or value.publication not in (
-                    self.publication,
-                    None,
-                ):  # another has stepped it
+                # It has another publication if another optimizer has stepped it.
+                if not is_in_place or value.publication not in (self.publication, None):
                     departed.append(path)
                 elif value.edits is UNEDITED and (value.whole is None or not value.is_overwritten()):
                     continue
@@ -320,12 +318,7 @@ class DividedState:
     def _split_of(self, share: Share, tensor: torch.Tensor) -> Split | None:
         """That of a tensor which the optimizer has made, or None for a counter that all ranks have alike."""
         if not share.is_even:
-            like = (
-                torch.empty(tensor.shape, device="meta")
-                if tensor.is_sparse or not is_dense(tensor)
-                else tensor
-            )
-            return owned_by(share.rank, tensor.shape, like.stride())
+            return owned_by(share.rank, tensor.shape, dense_strides(tensor))
         if tensor.shape == share.shape:
             return share.split
         if tensor.numel() != 1:

@@ -12,19 +12,19 @@ from torch.autograd.graph import increment_version
 from gradhooks._torch import dtensor
 from gradhooks._torch.autograd import current_node
 from gradhooks._torch.ddp import map_tensors, plain_torch
+from gradhooks.buckets.layout import is_dense
 from gradhooks.comm.communicator import Communicator
 from gradhooks.errors import UnsupportedError
 from gradhooks.hooks.optimizer_kinds import Grain, grain_of
 from gradhooks.hooks.optimizer_steps import parameters_of
-from gradhooks.hooks.reduce_hooks import find_wrapper_hook
 from gradhooks.optim import early_load
 from gradhooks.optim.masters import Master
-from gradhooks.optim.memory import is_dense, overlapping
+from gradhooks.optim.memory import overlapping
 from gradhooks.optim.own_shares import OwnShares
 from gradhooks.optim.sharding import Sharding
 from gradhooks.optim.share import Share, values_of
 from gradhooks.reducer.precision import is_16_bit, scale_all
-from gradhooks.reducer.replica import Replica
+from gradhooks.reducer.replica import Replica, replica_of
 from gradhooks.sharded.tensor import ShardedTensor
 
 
@@ -64,8 +64,8 @@ class Stepper:
         """Local: divide the parameters that are new, such as a new group's, or thawed ones."""
         found: dict[Replica, set[int]] = {}
         for parameter in parameters_of(self.optimizer):
-            hook = None if id(parameter) in self._adopted else find_wrapper_hook(parameter)
-            if hook and isinstance(replica := hook.owner, Replica) and parameter.requires_grad:
+            replica = None if id(parameter) in self._adopted else replica_of(parameter)
+            if replica is not None and parameter.requires_grad:
                 config = replica.config.optimizer
                 if config.shard or (config.master_weights and is_16_bit(parameter.dtype)):
                     found.setdefault(replica, set()).add(id(parameter))

@@ -447,3 +447,9 @@ class Replica:
     def _step_recorded(self, record: StepRecord) -> None:
         if (wrapper := self._wrapper()) is not None:
             wrapper.step_recorded(record)
+
+
+def replica_of(parameter: torch.Tensor) -> Replica | None:
+    """That of the wrapper which reduces this parameter."""
+    hook = find_wrapper_hook(parameter)
+    return hook.owner if hook and isinstance(hook.owner, Replica) else None

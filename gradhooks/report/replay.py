@@ -112,10 +112,10 @@ class Replay:
         network = replace(self.network, bits_per_second=scenario.link) if scenario.link else self.network
         # A codec turns split embeddings and the compact hop off, and a reduce-scatter halves each bucket's
         # time. So both change auto's plan too.
-        recoded = config.codec.name != self.config.codec.name and bool(self.profile) and self._planned_by_auto
+        recoded = config.codec.name != self.config.codec.name
         rescattered = self.sharding.scatters(config) != self.sharding.scatters(self.config)
-        recoded |= rescattered and bool(self.profile) and self._planned_by_auto
-        replans = recoded or any(key.startswith("strategy.") for key in scenario.settings)
+        changes_auto = (recoded or rescattered) and bool(self.profile) and self._planned_by_auto
+        replans = changes_auto or any(key.startswith("strategy.") for key in scenario.settings)
         schedule = self._plan(config, network.link(ranks), ranks) if replans else self.recorded
         change = self._exposed(schedule, config, network, ranks) - self._baseline_ms
         change = max(change, -self.analysis.wire_ms)

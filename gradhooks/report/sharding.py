@@ -7,10 +7,9 @@ import numpy as np
 from gradhooks.config import Config
 from gradhooks.report.analysis import Analysis, typical
 from gradhooks.report.run import GATHERS
-from gradhooks.strategies.cost import Link
+from gradhooks.strategies.cost import GATHER_BUCKET_BYTES, Link
 
 _SCATTERED_CODECS = "none", "bf16", "fp16"
-_GATHER_BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
 # For each byte of weights: the copies, norms and checks that sharding adds, on a fast core and a fast GPU.
 _OWN_MS_PER_BYTE = {"cpu": 0.4e-6, "cuda": 0.5e-9}
 
@@ -52,7 +51,7 @@ class ShardingModel:
         """How long the loop waits for the new weights. `link` gives the times of all-reduces."""
         if not config.optimizer.shard or ranks == 1 or not self._weight_bytes:
             return 0.0
-        buckets = self._weight_bytes / _GATHER_BUCKET_BYTES[self._device]
+        buckets = self._weight_bytes / GATHER_BUCKET_BYTES[self._device]
         whole_ms = self._weight_bytes / 2 * link.ms_per_byte + max(buckets, 1) * link.latency_ms
         return self._exposed(whole_ms) if config.optimizer.overlap else whole_ms
 

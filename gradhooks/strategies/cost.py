@@ -3,6 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+# The new weights of a sharded optimizer travel in buckets of this size. The layers of the last bucket are
+# computed only after the whole gather, and a CPU takes long over them.
+GATHER_BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
+
 
 @dataclass(frozen=True)
 class Link:

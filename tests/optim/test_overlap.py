@@ -1,7 +1,6 @@
 """`optimizer.overlap`: the gather hides in the next forward, and no read sees a stale weight."""
 
 import copy
-import io
 import json
 import pickle
 import time
@@ -17,6 +16,7 @@ import gradhooks
 from gradhooks.optim import gather, partition
 from gradhooks.telemetry import flush_all
 from tests.optim.support import OVERLAP, SHARD, assert_same
+from tests.optim.uses import saved, through_data
 
 
 class Stack(nn.Module):
@@ -86,11 +86,6 @@ class Twins:
         return [not guard._has_waited for guard in guards]
 
 
-def saved(value):
-    torch.save(value, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
 def clamp(net):
     with torch.no_grad():
         net.layers[0].weight.clamp_(-0.2, 0.2)
@@ -113,12 +108,6 @@ def foreach(net):
     with torch.no_grad():
         torch._foreach_copy_(targets, list(net.parameters()))
     return targets
-
-
-def through_data(net):
-    other = torch.ones(1, device=net.layers[0].weight.device)
-    other.data = net.layers[0].weight
-    return other.clone()
 
 
 def with_no_torch_function(net):
@@ -146,7 +135,7 @@ READS = [
     lambda net: torch.ones(1, dtype=torch.float64).new_tensor(net.layers[0].weight),
     lambda net: net.layers[0].weight.as_subclass(torch.Tensor).detach().clone(),
     lambda net: torch.autograd.grad(Doubled.apply(net.layers[0].weight).sum(), net.layers[0].weight),
-    through_data,
+    lambda net: through_data(net.layers[0].weight),
     with_no_torch_function,
     lambda net: net.layers[0].weight.data.clone(),
     lambda net: copy.deepcopy(net.state_dict()),

@@ -3,18 +3,16 @@
 Autograd's own tensors are held until their bucket is full. Its parcel is then made, sent and freed.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from time import thread_time
+from typing import Any
 
 import torch
 
 from gradhooks._torch.autograd import foreach_copy
-from gradhooks.buckets.buffer import GradientBuffer
-from gradhooks.buckets.inspection import Inspector
 from gradhooks.buckets.layout import Batch, Bucket
-from gradhooks.buckets.narrowing import Narrower, limit_magnitude
+from gradhooks.buckets.narrowing import limit_magnitude
 from gradhooks.buckets.packing import Packer
-from gradhooks.comm.stream import Channel
 from gradhooks.reducer.scatter.parcel import Block, Parcel
 from gradhooks.reducer.scatter.policy import ScatterPolicy
 from gradhooks.sharded.tensor import plain
@@ -23,18 +21,9 @@ from gradhooks.sharded.tensor import plain
 class ParcelPacker(Packer):
     has_slots = False
 
-    def __init__(
-        self,
-        policy: ScatterPolicy,
-        buffer: GradientBuffer,
-        parameters: Sequence[torch.Tensor],
-        scale: float,
-        channels: Mapping[torch.device, Channel],
-        inspector: Inspector,
-        narrower: Narrower | None,
-    ) -> None:
-        """The `buffer` has no memory, and only gives the layout."""
-        super().__init__(buffer, parameters, scale, channels, inspector, narrower)
+    def __init__(self, policy: ScatterPolicy, *args: Any) -> None:
+        """`args` are those of a `Packer`. Its buffer has no memory, and only gives the layout."""
+        super().__init__(*args)
         self._policy = policy
         self._held: dict[int, torch.Tensor] = {}
         self.parcels: dict[Bucket, Parcel] = {}

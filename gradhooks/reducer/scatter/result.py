@@ -64,7 +64,8 @@ class ScatteredResult:
             transfers.append(norms.exchange(channels[self._kind(numbers[0]).device]))
             for index, n in enumerate(numbers):
                 values[n] = ShardedValue(publication, str(n), self._splits[n], self._own(n), norms, index)
-        publication.publish(key, {str(number): self._own(number) for number in values}, channels)
+        shares = {value.name: value.own_share(self._comm.rank) for value in values.values()}
+        publication.publish(key, shares, channels)
         policy.handed_out(values.values())
         sharded = {number: ShardedTensor.of(value) for number, value in values.items()}
         self._comm.wait_for(transfers)

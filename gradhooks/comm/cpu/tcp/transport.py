@@ -7,7 +7,7 @@ import torch
 from gradhooks._torch.autograd import flatten, foreach_copy, unflatten
 from gradhooks.comm.cpu.arena import Arena
 from gradhooks.comm.sockets import WAKE_BYTES, FileSpan, Mesh
-from gradhooks.comm.transport import Transport, as_bytes
+from gradhooks.comm.transport import Transport, add_up, as_bytes
 
 _ONE_HOP_BYTES = 64 << 10  # up to this much traffic, latency costs more than sending the whole to everyone
 _NO_COPY_BYTES = 2 << 20  # from this size, a copy costs more than waiting for the peers' receipts
@@ -56,9 +56,7 @@ class Tcp(Transport):
         elif flat.numel():
             parts = flat.new_empty(self.world, len(flat))
             self.all_gather(parts, flat)
-            flat.copy_(parts[0])
-            for part in parts[1:]:
-                flat.add_(part)
+            add_up(parts.unbind(), flat)
 
     def all_gather(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
         if tensor.numel():
