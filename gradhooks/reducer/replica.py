@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 
 from gradhooks import codecs
 from gradhooks._torch.capture import never_compiled
+from gradhooks._torch.cuda import relaxed_capture
 from gradhooks._torch.ddp import plain_torch
 from gradhooks.comm.broadcast import broadcast, is_resident
 from gradhooks.comm.communicator import Communicator
@@ -325,9 +326,12 @@ class Replica:
             with suppress(GradhooksError):
                 self.await_weights()
             with suppress(RuntimeError), ExitStack() as stack:  # the device has failed
-                # Python's collector may call this on any thread, and while a side stream is current.
+                # Python's collector may call this on any thread, while a side stream is current, and while
+                # this thread or another is capturing a CUDA graph of some other model.
                 for stream in self._loops_streams:
                     stack.enter_context(stream)
+                for device in (each.device for each in self.comm.streams if each.clock.runs_behind_host):
+                    stack.enter_context(relaxed_capture(device))
                 self.flush_log()
                 self.summarize_weights()
             self.reducer.release()

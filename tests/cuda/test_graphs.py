@@ -1,6 +1,8 @@
 """CUDA graphs: whole steps, graphed modules, and captures that are none of our business."""
 
 import copy
+import gc
+import threading
 import time
 from functools import partial
 
@@ -180,6 +182,37 @@ def _slow_capture(rank, world):
 
 def test_our_event_queries_break_no_capture(run_nccl):
     assert run_nccl(2, _slow_capture) == [40, 40]
+
+
+def _collects_a_wrapper_in_mid_capture(rank, world, on_another_thread):
+    batches, net = [batch(rank, step) for step in range(6)], mlp().cuda()
+    theirs = Trainer(DistributedDataParallel(copy.deepcopy(net)), batches[0])
+    theirs.eager(batches)
+    doomed = [Trainer(gradhooks.DataParallel(mlp().cuda()), batches[0])]
+    ours = Trainer(gradhooks.DataParallel(net), batches[0])
+    doomed[0].eager(batches)
+    ours.eager(batches[:3])
+
+    def collect():
+        doomed.clear()
+        gc.collect()
+
+    def before_step(*_):
+        if on_another_thread:
+            (thread := threading.Thread(target=collect)).start()
+            thread.join()
+        else:
+            collect()
+
+    with ours.optimizer.register_step_pre_hook(before_step):
+        graph = ours.capture()
+    ours.replay(graph, batches[3:])
+    torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
+
+
+@pytest.mark.parametrize("on_another_thread", [False, True])
+def test_the_end_of_another_wrapper_breaks_no_capture(run_nccl, on_another_thread):
+    run_nccl(2, _collects_a_wrapper_in_mid_capture, on_another_thread)
 
 
 def _graphed_module(rank, world, how):
