@@ -27,10 +27,10 @@ import torch
 
 from gradhooks.bench.spec import Job, ours
 from gradhooks.bench.trainer import Trainer
-from gradhooks.health.nonfinite import NonFiniteCheck
-from gradhooks.reducer.run_log import RunLog
-from gradhooks.reducer.stopwatch import Stopwatch
-from gradhooks.reducer.timeline import Timeline
+from gradhooks.observe.nonfinite import NonFiniteCheck
+from gradhooks.observe.run_log import RunLog
+from gradhooks.observe.stopwatch import Stopwatch
+from gradhooks.observe.timeline import Timeline
 from gradhooks.report.network import parse_rate
 from gradhooks.report.replay import Scenario
 from gradhooks.report.summary import summarize

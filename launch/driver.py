@@ -7,12 +7,17 @@ it loses its cluster; none of that may happen to the caller.
 import os
 import signal
 import threading
+import time
+from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 
+from gradhooks.telemetry import encoding
+from gradhooks.telemetry.folder import DRIVER
+
 from .blame import Exit, LostNode, first_failure
 from .collector import Collector
-from .events import Finished, Notice, Started
+from .events import Failure, Finished, Notice, Started
 from .node import Update
 from .spec import Launch, LaunchError
 
@@ -31,6 +36,7 @@ class Driver:
         self._exits: list[Exit] = []
         self._signal: int | None = None
         self._frozen = False
+        self._attempt = 0  # the one that the exits belong to
 
     def notify(self, text: str) -> None:
         self.send(Notice(text))
@@ -42,8 +48,18 @@ class Driver:
         return self._signal
 
     def begin_attempt(self) -> None:
-        self.lost, self._exits, self._frozen = [], [], False
+        self.record(first_failure(self._exits, self.lost))
+        self.lost, self._exits, self._frozen, self._attempt = [], [], False, self.restarts
         self.send(Started(True))
+
+    def record(self, failure: Failure | None) -> None:
+        """Tell the report why an attempt ended. A rank that was killed or aborted cannot say so."""
+        if failure is None or self._signal is not None:
+            return
+        event = {"kind": "event", "time": time.time(), "level": "error", "message": failure.cause}
+        event |= {"ranks": [] if failure.rank is None else [failure.rank], "attempt": self._attempt}
+        with suppress(OSError), open(self.launch.folder / DRIVER, "a", encoding="utf-8") as file:
+            file.write(encoding.line(event))
 
     def relay(self, update: Update) -> None:
         self.collector.add(update.telemetry)
@@ -73,7 +89,9 @@ def main(descriptor: int) -> None:
     launch = caller.recv()
     try:
         launcher = import_module(f"{__package__}.{launch.job.launcher}_driver")
-        caller.send(launcher.run(Driver(launch, caller)))
+        finished = launcher.run(driver := Driver(launch, caller))
+        driver.record(finished.failure)
+        caller.send(finished)
     except LaunchError as error:
         caller.send(error)
     threading.Event().wait()  # the caller now kills this process

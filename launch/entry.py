@@ -1,6 +1,7 @@
 """Runs `script args` or `-m module args` as `python` does, and records an error in torchelastic's file.
 
-It runs by its path and imports nothing from the package, so the script finds a process as good as new.
+It runs by its path, so the script finds a process as good as new. The first argument is "watch" or "plain".
+Watching starts only once the script has imported torch, since a script may set torch's variables before that.
 """
 
 import os
@@ -8,9 +9,24 @@ import runpy
 import sys
 from types import ModuleType
 
-del sys.argv[0]
+
+def start_watching() -> None:
+    try:
+        import gradhooks
+
+        gradhooks.watch()
+    except Exception as error:
+        print(f"gradhooks: watching is off after {type(error).__name__}: {error}", file=sys.stderr)
+
+
+is_watched = sys.argv[1] == "watch"
+del sys.argv[:2]
 if not sys.flags.safe_path:
     sys.path[0] = os.getcwd() if sys.argv[0] == "-m" else os.path.dirname(os.path.realpath(sys.argv[0]))
+if is_watched:
+    from gradhooks._torch.on_import import after_torch_is_imported
+
+    after_torch_is_imported(start_watching)
 try:
     if sys.argv[0] == "-m":
         del sys.argv[0]

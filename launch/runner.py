@@ -166,7 +166,7 @@ def _report(folder: Path) -> None:
 
             print_report(folder)
         else:
-            _say("no report: no rank recorded a step of gradhooks.DataParallel (see --replace-ddp)")
+            _say("no report: no rank recorded a backward pass")
     except (GradhooksError, OSError) as error:
         _say(f"no report: {error}")
     except Exception:

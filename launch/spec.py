@@ -41,6 +41,8 @@ class Job:
     settings: Sequence[str] = ()
     """`key=value` strings, which win over `config`."""
     replace_ddp: bool = False
+    watch: bool = True
+    """Call `gradhooks.watch()` in each rank, so that a job gets a report whatever wraps its model."""
     out: str | os.PathLike[str] | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     device: str = "auto"
@@ -168,7 +170,8 @@ class Launch:
         job = self.job
         ddp = ["-m", "gradhooks.integrations.replace_ddp"] if job.replace_ddp else []
         target = [*(["-m"] if job.module else []), script or os.fspath(job.script)]
-        return [sys.executable, "-u", str(Path(__file__).with_name("entry.py")), *ddp, *target, *job.args]
+        entry = [str(Path(__file__).with_name("entry.py")), "watch" if job.watch else "plain"]
+        return [sys.executable, "-u", *entry, *ddp, *target, *job.args]
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:

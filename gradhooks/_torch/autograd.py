@@ -1,6 +1,7 @@
 """The autograd engine's and tensors' private names."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -83,6 +84,19 @@ def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
     """The tensors' values one after another, in new memory. `unflatten` gives views of it in their shapes."""
     flat = torch._utils._flatten_dense_tensors(tensors)
     return flat.clone() if len(tensors) == 1 else flat
+
+
+def walk(roots: Iterable[Node]) -> Iterator[Node]:
+    """The nodes of an autograd graph, nearest first."""
+    seen = set(roots)
+    queue = deque(seen)
+    while queue:
+        node = queue.popleft()
+        yield node
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                queue.append(child)
 
 
 def queue_callback(callback: Callable[[], None]) -> None:

@@ -12,6 +12,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 _disable_dynamo = private("torch:_disable_dynamo", torch.compiler.disable)
 _is_fx_tracing = private("torch.fx._symbolic_trace:is_fx_symbolic_tracing")
 
+_STRATEGIES = [
+    f"torch._C:_dynamo.eval_frame.{name}"
+    for name in ("_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy")
+]
 # Before torch 2.13, Dynamo may take is_exporting() to be true under a plain torch.compile too.
 _READS_FLAG = torch.__version__ < "2.13"
 
@@ -42,16 +46,20 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return dict(module.named_children()).get("_orig_mod", module)
 
 
-@needs(
-    *(
-        f"torch._C:_dynamo.eval_frame.{name}"
-        for name in ("_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy")
-    ),
-    otherwise=never_compiled,
-)
+@needs(*_STRATEGIES, otherwise=never_compiled)
 def hidden_from_dynamo(function: F) -> F:
     """Like `never_compiled`, at no cost for each call. For hooks, since backward may run in compiled code."""
+    return _skip_frames(function, callees="SKIP")
+
+
+@needs(*_STRATEGIES, otherwise=compiles_callees_only)
+def skipped_by_dynamo(function: F) -> F:
+    """Like `compiles_callees_only`, at no cost for each call."""
+    return _skip_frames(function, callees="DEFAULT")
+
+
+def _skip_frames(function: F, callees: str) -> F:
     frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, getattr(frames._FrameAction, callees))
+    frames.set_code_exec_strategy(function.__code__, strategy)
     return function

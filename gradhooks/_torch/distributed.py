@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from gradhooks._torch.names import needs, private
+from gradhooks._torch.patches import Decorator, Patch, patch
 
 Backend = Any
 Work = Any
@@ -65,7 +66,6 @@ def on_destroy(group: dist.ProcessGroup, callback: Callable[[], object]) -> None
 
     torch has no hook for that. It does drop the group's entry in its table of ranks, which no one else holds.
     """
-    _let_destroy_raise()
     table = distributed_c10d._world.pg_group_ranks
     if group in table:
         table[group] = table[group] if isinstance(table[group], _Ranks) else _Ranks(table[group])
@@ -82,8 +82,8 @@ def raise_from_destroy(error: BaseException) -> bool:
     return _errors_at_destroy is not None
 
 
-@cache
-def _let_destroy_raise() -> None:
+@patch("errors from destroy_process_group")
+def destroy_may_raise(changes: Patch) -> None:
     """Python drops a finalizer's exception, so the function has to raise it afterwards.
 
     Its code is swapped and its name is not, so `from torch.distributed import destroy_process_group` is
@@ -109,22 +109,37 @@ def _let_destroy_raise() -> None:
         _destroy(*args, **kwargs)
 
     if function.__closure__ is None:  # or else another library has wrapped it, and the error comes at exit
-        function.__code__, function.__defaults__ = destroy_process_group.__code__, None
-        function.__kwdefaults__, function.__wrapped__ = {"_destroy": destroy}, original
+        changes.wrap(function, "__kwdefaults__", lambda _: {"_destroy": destroy})
+        changes.wrap(function, "__code__", lambda _: destroy_process_group.__code__)
+        function.__wrapped__ = original
+        changes.on_removal(lambda: delattr(function, "__wrapped__"))
 
 
-def decorate_collectives(decorator: Callable[[Any], Any]) -> None:
+def decorate_collectives(changes: Patch, decorator: Decorator) -> None:
     """Put `decorator` around the body of `dist.barrier` and its kin, which have no hooks.
 
     torch wraps each in a function that logs its errors, and the body is swapped inside that. So the names
     stay bound to the same objects: `from torch.distributed import barrier` is covered, and Dynamo knows them.
     """
     for function in {each for each in vars(distributed_c10d).values() if type(each) is FunctionType}:
-        code = function.__code__
-        if code.co_qualname.startswith("_exception_logger.") and code.co_freevars == ("func",):
-            [cell] = function.__closure__ or ()
-            if "init_" not in function.__name__:
-                cell.cell_contents = decorator(cell.cell_contents)
+        if "init_" not in function.__name__:
+            _decorate_body(changes, function, decorator)
+
+
+def decorate_start(changes: Patch, decorator: Decorator) -> None:
+    """The same, for `init_process_group`."""
+    _decorate_body(changes, distributed_c10d.init_process_group, decorator)
+
+
+def _decorate_body(changes: Patch, function: Any, decorator: Decorator) -> None:
+    code = function.__code__
+    if code.co_qualname.startswith("_exception_logger.") and code.co_freevars == ("func",):
+        changes.wrap(function.__closure__[0], "cell_contents", decorator)
+
+
+def decorate_waits(changes: Patch, decorator: Decorator) -> None:
+    """Put `decorator` around the `wait` of the handle that an asynchronous collective returns."""
+    changes.wrap(dist.Work, "wait", decorator)
 
 
 def keep_for_ever(backend: Backend) -> None:

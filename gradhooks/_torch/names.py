@@ -34,7 +34,7 @@ def needs(*names: str, otherwise: Callable[..., Any] | None = None) -> Callable[
     """Marks a function that uses these private names.
 
     If one is missing, `otherwise` takes the function's place: a slower way, or the answer that makes a fast
-    path stand back. With no `otherwise`, a call raises `UnsupportedError`.
+    path fall back. With no `otherwise`, a call raises `UnsupportedError`.
     """
     absent = [name for name in names if find(name, missing) is missing]
     missing.update(absent)

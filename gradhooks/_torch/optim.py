@@ -1,5 +1,6 @@
 """The inside of `Optimizer.step`, and what Dynamo knows of a parameter."""
 
+import sys
 from collections.abc import Callable
 from inspect import unwrap
 from types import FunctionType
@@ -8,12 +9,12 @@ from typing import Any
 import torch
 
 from gradhooks._torch.names import find, lacking, needs
+from gradhooks._torch.patches import Decorator, Patch
 
 _HOOKED = "Optimizer.profile_hook_step.<locals>.wrapper"
-_DECORATED = "gradhooks_decorated"
 
 
-def decorate_step(kind: type, decorator: Callable[[Any], Any]) -> None:
+def decorate_step(changes: Patch, kind: type, decorator: Decorator) -> None:
     """Put `decorator` around the body of this class's `step`, once. A step's pre-hook may call this.
 
     torch wraps the body in a function that runs the step hooks, and the body is swapped inside that. So hooks
@@ -25,9 +26,7 @@ def decorate_step(kind: type, decorator: Callable[[Any], Any]) -> None:
         raise lacking("torch.optim:Optimizer.profile_hook_step")
     for step in hooked:
         cell = step.__closure__[step.__code__.co_freevars.index("func")]
-        if getattr(step, _DECORATED, None) is not cell:  # `wraps` copies attributes to a subclass's step
-            cell.cell_contents = decorator(cell.cell_contents)
-            setattr(step, _DECORATED, cell)
+        changes.wrap(cell, "cell_contents", decorator)
 
 
 def _runs_hooks(step: object) -> bool:
@@ -46,6 +45,12 @@ def before_compiling(callback: Callable[[object], None]) -> None:
     handler = torch._dynamo.callback_handler
     if callback not in handler.start_callbacks:
         handler.register_start_callback(callback)
+
+
+def no_longer_before_compiling(callback: Callable[[object], None]) -> None:
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo is not None and callback in dynamo.callback_handler.start_callbacks:
+        dynamo.callback_handler.remove_start_callback(callback)
 
 
 @needs("torch:Tensor._use_count", otherwise=lambda parameter: True)
@@ -71,11 +76,11 @@ BOOKKEEPING = "_version", "_cdata"
 """A tensor's private attributes that gradhooks reads, and that must be those of the real contents."""
 
 
-def decorate_state_making(decorator: Callable[[Any], Any]) -> None:
+def decorate_state_making(changes: Patch, decorator: Decorator) -> None:
     """Of the function in torch.distributed.checkpoint that assigns zeros to `.grad`, and steps on them."""
     module = find("torch.distributed.checkpoint.state_dict")
     if hasattr(module, "_init_optim_state"):
-        module._init_optim_state = decorator(module._init_optim_state)
+        changes.wrap(module, "_init_optim_state", decorator)
 
 
 def forget_scaled_step(scaler: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from gradhooks._torch.names import find, needs, private
+from gradhooks._torch.patches import Patch, patch
 
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 _make_wrapper = private("torch:Tensor._make_wrapper_subclass")
@@ -38,7 +39,6 @@ def make_memoryless(
     message: str,
 ) -> _Tensor:
     """`message` is that of the error which C++ code gets if it takes the tensor's address."""
-    _notice_shared_memory()
     tensor = _make_wrapper(kind, shape, strides, dtype=dtype, device=device)
     _forbid_address(tensor, message)
     return tensor
@@ -56,13 +56,13 @@ def _forbid_address(tensor: torch.Tensor, message: str) -> None:
         _set_address_error(torch._C._storage_address(tensor), message)  # type: ignore[attr-defined]
 
 
-@cache
+@patch("assignments to .data")
 @needs("torch:_has_compatible_shallow_copy_type", "torch._C:DisableTorchFunction")
-def _notice_shared_memory() -> object:
+def assignments_to_data(changes: Patch) -> None:
     """Assigning to `.data` is the one use of a tensor that neither of a subclass's hooks sees.
 
     It does ask an operator whether the two tensors are compatible. The kernel that is registered here runs
-    only where one of them is a subclass. It lasts as long as the returned library does.
+    only where one of them is a subclass. Whatever keeps a `Memoryless` tensor must hold this patch.
     """
 
     def are_compatible(tensor: torch.Tensor, new_data: torch.Tensor) -> bool:
@@ -73,15 +73,16 @@ def _notice_shared_memory() -> object:
 
     library = torch.library.Library("aten", "IMPL")
     library.impl("_has_compatible_shallow_copy_type", are_compatible, "PythonTLSSnapshot")
-    return library
+    changes.on_removal(library._destroy)
 
 
-@needs("torch.utils._foreach_utils:_foreach_supported_types", otherwise=lambda kind: None)
-def allow_foreach(kind: type[torch.Tensor]) -> None:
+@needs("torch.utils._foreach_utils:_foreach_supported_types", otherwise=lambda changes, kind: None)
+def allow_foreach(changes: Patch, kind: type[torch.Tensor]) -> None:
     """Have `clip_grad_norm_` and its kin pass a list of these to one operator, as they do with DTensors."""
     from torch.utils._foreach_utils import _foreach_supported_types
 
     _foreach_supported_types.append(kind)
+    changes.on_removal(lambda: _foreach_supported_types.remove(kind))
 
 
 @cache

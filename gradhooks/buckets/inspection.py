@@ -15,10 +15,10 @@ from gradhooks._torch.autograd import foreach_norm
 
 
 class Check(Protocol):
-    def look(self, values: torch.Tensor, numbers: Sequence[int], grain: int = 0) -> None:
-        """At a part of one gradient, or at a span of slots with its grain."""
+    def check_finite(self, values: torch.Tensor, numbers: Sequence[int], row_size: int = 0) -> None:
+        """At a part of one gradient, or at a span of slots with its row_size."""
 
-    def look_at_largest(self, largest: torch.Tensor, numbers: Sequence[int], turn: int | None = None) -> None:
+    def check_largest(self, largest: torch.Tensor, numbers: Sequence[int], turn: int | None = None) -> None:
         """At the largest magnitude of each of these gradients."""
 
     def take_turn(self) -> int:
@@ -38,7 +38,7 @@ class Inspector:
 
     def __init__(self, check: Check | None, takes_samples: bool, has_peers: bool) -> None:
         self.check, self.takes_samples = check, takes_samples
-        self.looks_later = check is not None and has_peers  # one rank alone has no transfer to hold up
+        self.checks_later = check is not None and has_peers  # one rank alone has no transfer to hold up
         self.samples: list[tuple[Sequence[int], torch.Tensor]] = []  # gradients, and their largest magnitudes
         self._sampled: set[int] = set()
         # By thread, since autograd has one for each device, and each works on its own stream.
@@ -63,4 +63,4 @@ class Inspector:
         """Once whatever could leave has been launched."""
         for numbers, grads in self._waiting.pop(get_ident(), ()):
             assert self.check is not None
-            self.check.look_at_largest(largest_magnitudes(grads), numbers)
+            self.check.check_largest(largest_magnitudes(grads), numbers)

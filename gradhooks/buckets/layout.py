@@ -79,7 +79,7 @@ class Span:
     start: int
     stop: int
     numbers: tuple[int, ...]
-    grain: int  # a number of values that divides every slot, with its padding
+    row_size: int  # a number of values that divides every slot, with its padding
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,9 +164,9 @@ class Layout:
         return self.offsets[number] + -(-shape.numel() // step) * step
 
     def _span(self, numbers: Sequence[int]) -> tuple[Kind, int, int, tuple[int, ...], int]:
-        grain = math.gcd(*(self._stop(number) - self.offsets[number] for number in numbers))
+        row_size = math.gcd(*(self._stop(number) - self.offsets[number] for number in numbers))
         start, stop = self.offsets[numbers[0]], self._stop(numbers[-1])
-        return self.forms[numbers[0]].kind, start, stop, tuple(numbers), grain
+        return self.forms[numbers[0]].kind, start, stop, tuple(numbers), row_size
 
     def _large(self, batch: Sequence[int]) -> frozenset[int]:
         dtype, device = self.forms[batch[0]].kind

@@ -114,4 +114,4 @@ class Narrower:
         self.misfits |= grads
         if self._check and grads:
             self._channels[sent.bucket.kind.device].stream.before_reading(grads.values())
-            self._check.look_at_largest(largest_magnitudes(list(grads.values())), list(grads), sent.turn)
+            self._check.check_largest(largest_magnitudes(list(grads.values())), list(grads), sent.turn)

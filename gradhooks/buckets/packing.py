@@ -135,7 +135,7 @@ class Packer:
             torch.mul(part, self.scale, out=view)
         else:
             view.add_(part, alpha=self.scale)
-        if self.inspector.looks_later and not view.is_cpu and part is not view and part.numel():
+        if self.inspector.checks_later and not view.is_cpu and part is not view and part.numel():
             self.inspector.look_later((number,), (part,))
         else:
             self.show(number, view)
@@ -147,7 +147,7 @@ class Packer:
     def show(self, number: int, part: torch.Tensor) -> None:
         """For a part of a gradient that is written straight to its slot, or travels outside the buckets."""
         if self.inspector.check:
-            self.inspector.check.look(part, (number,))
+            self.inspector.check.check_finite(part, (number,))
 
     def begin(self, number: int) -> bool:
         """The caller is about to write the slot. True if it is the first to, and so must overwrite."""
@@ -180,10 +180,10 @@ class Packer:
             self._copy(batch, numbers, views, grads)
             if not (check := self.inspector.check):
                 return
-            if self.inspector.looks_later and batch.is_coarse and not any(map(is_, grads, views)):
+            if self.inspector.checks_later and batch.is_coarse and not any(map(is_, grads, views)):
                 self.inspector.look_later(numbers, grads)
             else:  # on CPU, the slots are still in cache
-                check.look(self.buffer.region(batch), batch.numbers, batch.grain)
+                check.check_finite(self.buffer.region(batch), batch.numbers, batch.row_size)
 
     def _copy(
         self, batch: Batch, numbers: Sequence[int], views: list[torch.Tensor], grads: list[torch.Tensor]

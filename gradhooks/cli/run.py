@@ -49,6 +49,9 @@ def run(
     replace_ddp: Annotated[
         bool, Option("--replace-ddp", help="Use gradhooks wherever the script asks for DDP.")
     ] = False,
+    watch: Annotated[
+        bool, Option(help="Report on stock DDP, FSDP2 and hand-written jobs too, and explain their hangs.")
+    ] = True,
     out: Annotated[
         str | None, Option(metavar="DIR", help="The run folder.", show_default="under runs/")
     ] = None,
@@ -92,6 +95,7 @@ def run(
         config=config,
         settings=settings or (),
         replace_ddp=replace_ddp,
+        watch=watch,
         out=out,
         env=_variables(env or []),
         device=device.lower(),

@@ -63,14 +63,10 @@ class Communicator:
 
     @property
     def store(self) -> dist.Store:
-        """A store can outlive both a restart and a process group, so each start gets keys of its own."""
         if self._store is None:
-            one_agent = os.environ.get("GROUP_WORLD_SIZE", "1") == "1"  # agents' counts differ
-            group, attempt = self.group(), os.environ.get("TORCHELASTIC_RESTART_COUNT") if one_agent else None
+            group = self.group()
             assert group is not None
-            store = dist.PrefixStore(f"gradhooks/{attempt}", group.get_group_store())
-            starts = self.waits.call(partial(store.add, f"starts/{self.rank}", 1), "the job's store")
-            self._store = dist.PrefixStore(str(starts), store)
+            self._store = self.waits.call(partial(store_of_this_start, group, "gradhooks"), "the job's store")
         return self._store
 
     def connect(self) -> None:
@@ -322,3 +318,11 @@ def _connect_nccl(device: torch.device, transport: Transport) -> None:
     one, many = torch.zeros(1, device=device), torch.zeros(transport.world, device=device)
     transport.all_gather(many, one)
     transport.broadcast(one, 0)
+
+
+def store_of_this_start(group: dist.ProcessGroup, prefix: str) -> dist.Store:
+    """A store can outlive both a restart and a process group, so each start gets keys of its own."""
+    one_agent = os.environ.get("GROUP_WORLD_SIZE", "1") == "1"  # agents' counts differ
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") if one_agent else None
+    store = dist.PrefixStore(f"{prefix}/{attempt}", group.get_group_store())
+    return dist.PrefixStore(str(store.add(f"starts/{group.rank()}", 1)), store)

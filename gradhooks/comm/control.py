@@ -17,15 +17,15 @@ from gradhooks.errors import GradhooksError, Members, MismatchError
 
 Merge = Callable[[Any, Any], Any]
 _Value = TypeVar("_Value")
-_OFFER = "a forward"
+_OPTIONAL_TOPIC = "a forward"
 _ABSENCES = Excuse.ELSEWHERE, Excuse.WENT_ON
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass
-class _Offer:
+class _OptionalRound:
     exchange: Exchange
-    action: Callable[[], None] | None  # None once it is known that a peer will not make this offer
+    action: Callable[[], None] | None  # None once it is known that a peer will not enter this round
 
 
 class ControlPlane:
@@ -42,7 +42,7 @@ class ControlPlane:
         self.members = members
         self._mesh, self._rank, self._world, self._waits = mesh, rank, len(members), waits
         self._route, self._traffic, self._issued = hops(rank, self._world), traffic, issued
-        self._offer: _Offer | None = None  # entered, and not yet answered
+        self._optional: _OptionalRound | None = None  # entered, and not yet answered
         self._excused_at: int | None = None
         self._in_round = False
 
@@ -53,13 +53,13 @@ class ControlPlane:
         """
         if self._world == 1:
             return value
-        self._settle_offer(accepts=())
+        self._settle_optional_round(accepts=())
         while True:
             topics, merged = self._finish(self._enter(topic, value, merge), topic)
             if topics == [topic]:
                 self._traffic.issued_before = self._issued()
                 return merged
-            if _OFFER not in topics:  # or else a rank made an extra forward, and will come here next
+            if _OPTIONAL_TOPIC not in topics:  # or else a rank made an extra forward, and will come here next
                 self._refuse(topic)
 
     def all_gather_object(self, topic: str, value: Any) -> list[Any]:
@@ -85,42 +85,42 @@ class ControlPlane:
             raise rebuild_error(answer["error"]) from cause
         return answer["value"]
 
-    def offer(self, terms: Any, action: Callable[[], None]) -> None:
-        """Run the collective `action` if every rank's next round is an offer on the same terms.
+    def start_optional_round(self, terms: Any, action: Callable[[], None]) -> None:
+        """Run the collective `action` if every rank's next round is an optional one with the same terms.
 
         A forward uses this, since a rank may run one alone. If the peers turn out to be somewhere else, the
-        call returns and the offer stays open, to be settled before this rank's next round or backward.
+        call returns and the round stays open. It is settled before this rank's next round or backward.
         """
-        if self._excused_at == self._issued() or not self._settle_offer(_ABSENCES):
+        if self._excused_at == self._issued() or not self._settle_optional_round(_ABSENCES):
             return
-        self._offer = _Offer(self._enter(_OFFER, terms, _same_or_none), action)
-        self._settle_offer(_ABSENCES)
+        self._optional = _OptionalRound(self._enter(_OPTIONAL_TOPIC, terms, _same_or_none), action)
+        self._settle_optional_round(_ABSENCES)
 
     def before_backward(self) -> None:
-        """An open offer's collectives must come before this backward's, if the peers take it up."""
-        self._settle_offer(accepts=(Excuse.WENT_ON,))
+        """If the peers complete an open optional round, its collectives must precede this backward's."""
+        self._settle_optional_round(accepts=(Excuse.WENT_ON,))
         self._traffic.backward_after = self._traffic.rounds
 
     def close(self) -> None:
         self._mesh.close()
 
-    def _settle_offer(self, accepts: tuple[Excuse, ...]) -> bool:
-        """False if the offer is still open."""
-        offer = self._offer
-        if offer is None:
+    def _settle_optional_round(self, accepts: tuple[Excuse, ...]) -> bool:
+        """Returns False if the round is still open."""
+        optional = self._optional
+        if optional is None:
             return True
-        if offer.action is None and accepts:
+        if optional.action is None and accepts:
             return False
-        excuse = self._waits.until(offer.exchange.done, "the peers' forward", accepts)
+        excuse = self._waits.until(optional.exchange.done, "the peers' forward", accepts)
         if excuse is Excuse.WENT_ON:
-            offer.action = None
+            optional.action = None
         elif excuse is Excuse.ELSEWHERE:
             self._excused_at = self._issued()  # they stay there until this rank's next collective
         else:
-            self._offer = self._excused_at = None
-            topics, terms = self._finish(offer.exchange, _OFFER)
-            if topics == [_OFFER] and terms is not None and offer.action is not None:
-                offer.action()
+            self._optional = self._excused_at = None
+            topics, terms = self._finish(optional.exchange, _OPTIONAL_TOPIC)
+            if topics == [_OPTIONAL_TOPIC] and terms is not None and optional.action is not None:
+                optional.action()
         return excuse is None
 
     def _enter(self, topic: str, value: Any, merge: Merge) -> Exchange:

@@ -33,7 +33,7 @@ class EventClock(Clock):
 
     def __init__(self, streams: _Streams) -> None:
         self._streams = streams
-        self._spare: deque[Event] = deque(maxlen=256)
+        self._spare: deque[Event] = deque(maxlen=4096)
 
     def now(self) -> Stamp:
         event = self._spare.pop() if self._spare else torch.cuda.Event(enable_timing=True)
@@ -53,6 +53,10 @@ class EventClock(Clock):
 
     def recycle(self, stamps: Iterable[Stamp]) -> None:
         self._spare.extend(stamps)
+
+
+def clock_of(device: torch.device) -> EventClock:
+    return EventClock(_Streams(device.index))
 
 
 @dataclass(slots=True, eq=False)

@@ -32,12 +32,12 @@ class Fault:
 
 
 class Excuse(Enum):
-    """Why a wait for peers may end without them. See `ControlPlane.offer`."""
+    """Why a wait for peers may end without them. See `ControlPlane.start_optional_round`."""
 
     ELSEWHERE = auto()
     """One has left, or waits for this rank in a collective of the user's. It may still come."""
     WENT_ON = auto()
-    """One has begun its backward, so it will never make this offer."""
+    """One has begun its backward, so it will never enter this optional round."""
     PASSED = auto()
     """The one rank that is awaited has left, or is further on in the script than this one."""
 

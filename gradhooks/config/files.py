@@ -7,13 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from gradhooks.config.limits import MAX_BYTES, MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, syntax_error
 from gradhooks.errors import ConfigError
-
-MAX_BYTES = 256 << 10
-MAX_DEPTH = 16
-MAX_VALUES = 20_000
-TOO_DEEP = f"it nests deeper than the limit of {MAX_DEPTH} levels."
-TOO_MANY = f"it holds more than the limit of {MAX_VALUES:,} values."
 
 _FORMATS = {".toml": "TOML", ".yaml": "YAML", ".yml": "YAML", ".json": "JSON"}
 
@@ -89,14 +84,6 @@ def _parse(text: str, language: str) -> Any:
 
         return parse_yaml(text)
     return _parse_toml(text) if language == "TOML" else _parse_json(text)
-
-
-def syntax_error(language: str, text: str, line: int, reason: str) -> ValueError:
-    lines = text.split("\n")
-    source = lines[min(line, len(lines)) - 1].strip()
-    shown = "".join(c if c.isprintable() else " " for c in source[:100])
-    hint = " Use straight quotes." if re.search("[\u2018\u2019\u201c\u201d]", source) else ""
-    return ValueError(f"line {line} is not valid {language}: {reason}.{hint}\n    {shown}".rstrip())
 
 
 def _parse_toml(text: str) -> Any:

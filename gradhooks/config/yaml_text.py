@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from gradhooks.config.files import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, syntax_error
+from gradhooks.config.limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, syntax_error
 
 _AS_LAYOUT = {"\t": " ", "\xa0": " "}
 _AS_TEXT = dict.fromkeys("\x85\u2028\u2029", "\ufffd")  # PyYAML would take these for line ends

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 import torch.distributed as dist
 
 from gradhooks.elastic import protocol
-from gradhooks.elastic.bell import Bell, ring
+from gradhooks.elastic.notifier import Notifier, notify
 from gradhooks.elastic.protocol import Status, Verdict, View
 from gradhooks.elastic.roster import Roster, Seat
 from gradhooks.telemetry.recorder import JOINING_VARIABLE
@@ -29,8 +29,8 @@ class Coordinator:
         self._address = f"{host}:{port}"
         self._told: dict[int, Verdict] = {}
         self._view: View | None = None
-        self._rung = threading.Event()
-        self._bell = Bell(self._store, protocol.DRIVERS_BELL_KEY, self._rung)
+        self._notified = threading.Event()
+        self._notifier = Notifier(self._store, protocol.DRIVERS_NOTIFIER_KEY, self._notified)
         self._publish()
 
     def admit(self, host: str) -> tuple[Seat, dict[str, str]]:
@@ -47,16 +47,16 @@ class Coordinator:
         """Act on what the roster has been told, and for so long on each word from a member."""
         until = time.monotonic() + seconds
         self._update()
-        while (left := until - time.monotonic()) > 0 and self._rung.wait(left):
+        while (left := until - time.monotonic()) > 0 and self._notified.wait(left):
             self._update()
 
     def close(self) -> None:
-        self._bell.close()
+        self._notifier.close()
 
     def _update(self) -> None:
         numbers = []
-        if self._rung.is_set():
-            self._rung.clear()
+        if self._notified.is_set():
+            self._notified.clear()
             numbers = [seat.number for seat in self.roster.present]
         answers = self._store.multi_get(list(map(protocol.status_key, numbers))) if numbers else []
         self.roster.update(dict(zip(numbers, map(protocol.read_status, answers), strict=True)), time.time())
@@ -73,7 +73,7 @@ class Coordinator:
             self._store.set(protocol.VIEW_KEY, protocol.encode(self._view))
             readers.update(seat.number for seat in self.roster.present)
         for number in readers:
-            ring(self._store, protocol.bell_key(number))
+            notify(self._store, protocol.notifier_key(number))
 
 
 class Replacements:

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -14,13 +14,14 @@ import torch.distributed as dist
 from gradhooks._torch import distributed as backends
 from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks._torch.nccl import group_arguments
+from gradhooks._torch.patches import Holder, Patch, patch
 from gradhooks.comm.communicator import interrupt_together
 from gradhooks.comm.severing import Sockets, connected_to, made_by_gloo
 from gradhooks.comm.waits import Fault
 from gradhooks.config.schema import WatchdogConfig
 from gradhooks.elastic.protocol import View, connect_seconds
 from gradhooks.errors import RankLostError
-from gradhooks.reducer.group import Follower, GroupReducer
+from gradhooks.replica.group import Follower, GroupReducer
 from gradhooks.telemetry.recorder import GENERATION_VARIABLE
 
 _STOP = Fault(RankLostError, "the ranks are regrouping, and elastic.run will enter `train` again", [])
@@ -92,7 +93,7 @@ class Generation:
             if self._is_stopped:
                 reducer.comm.waits.fail(_STOP)
         reducer.follower, _guarded[:] = follower, [self]
-        _guard_collectives()
+        self._patches = Holder(_guarded_collectives)
         reducer.connect()
         if device.type == "cuda" and "nccl" in backend:  # no abort can end NCCL's first call
             reducer.comm.waits.call(partial(_connect, group, device), "NCCL to connect")
@@ -160,16 +161,17 @@ def _connect(group: Any, device: torch.device) -> None:
         group.allreduce([torch.zeros(1, device=device)]).wait()
 
 
-@cache
-def _guard_collectives() -> None:
-    def guarded(collective: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(collective)
-        @hidden_from_dynamo
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not _guarded:
-                return collective(*args, **kwargs)
-            return _guarded[0].run_collective(partial(collective, *args, **kwargs))
+@patch("collectives in an elastic job")
+def _guarded_collectives(changes: Patch) -> None:
+    backends.decorate_collectives(changes, _guarding)
 
-        return call
 
-    backends.decorate_collectives(guarded)
+def _guarding(collective: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(collective)
+    @hidden_from_dynamo
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not _guarded:
+            return collective(*args, **kwargs)
+        return _guarded[0].run_collective(partial(collective, *args, **kwargs))
+
+    return call

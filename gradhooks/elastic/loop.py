@@ -20,9 +20,9 @@ from gradhooks.elastic.progress import Pause, Progress
 from gradhooks.elastic.protocol import NO_STATE, Cause, View
 from gradhooks.elastic.state import State
 from gradhooks.errors import RankLostError, UnsupportedError
-from gradhooks.health.limits import shared_limits
+from gradhooks.observe.watchdog.limits import shared_limits
 from gradhooks.parallel.state import WrapperState
-from gradhooks.reducer.group import GroupReducer
+from gradhooks.replica.group import GroupReducer
 from gradhooks.telemetry.recorder import JOINING_VARIABLE
 
 _Result = TypeVar("_Result")

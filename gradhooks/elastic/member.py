@@ -11,13 +11,14 @@ import torch.distributed as dist
 
 from gradhooks.comm.waits import Fault
 from gradhooks.elastic import protocol
-from gradhooks.elastic.bell import Bell, ring
 from gradhooks.elastic.generation import Generation
+from gradhooks.elastic.notifier import Notifier, notify
 from gradhooks.elastic.progress import Progress
 from gradhooks.elastic.protocol import Cause, Order, Stage, Status, Verdict, View
 from gradhooks.errors import RankLostError, StallError
 
-# Between two looks with no bell. They find a frozen driver, a fault of the watchdog's, and a first step.
+# The time between two checks when no notification comes. The checks find a frozen driver, a fault that the
+# watchdog has reported, and a first step.
 _CALM_SECONDS, _BUSY_SECONDS = 1.0, 0.1
 _STORE_TIMEOUT = timedelta(seconds=60)
 
@@ -34,7 +35,7 @@ class Member:
         self._status = self._published = Status()
         self._generation: Generation | None = None
         self._changed, self._wake = threading.Condition(), threading.Event()
-        self._bell = Bell(self._store, protocol.bell_key(self.number), self._wake)
+        self._notifier = Notifier(self._store, protocol.notifier_key(self.number), self._wake)
         self._is_closed = False
         self._thread = threading.Thread(target=self._watch, name="gradhooks-elastic", daemon=True)
         self._thread.start()
@@ -108,7 +109,7 @@ class Member:
                 is_calm = status.stage is Stage.TRAINING and status.has_stepped
                 self._wake.wait(_CALM_SECONDS if is_calm else _BUSY_SECONDS)
                 self._wake.clear()
-            self._bell.close()
+            self._notifier.close()
         except dist.DistError as error:
             if not self._is_closed:
                 _exit(f"this rank has lost the job's driver: {error}")
@@ -122,7 +123,7 @@ class Member:
             self._changed.notify_all()
         if status != self._published:
             self._store.set(protocol.status_key(self.number), protocol.encode(status))
-            ring(self._store, protocol.DRIVERS_BELL_KEY)
+            notify(self._store, protocol.DRIVERS_NOTIFIER_KEY)
             self._published = status
         return status
 

@@ -2,7 +2,7 @@
 
 A member is one process. It keeps its number for life, while its rank may change. A generation is one
 process group. The driver publishes one `View`, and each member publishes its `Status`.
-Whoever writes then rings the reader's bell.
+Whoever writes then notifies the reader.
 
 A change takes three rounds. All members stop, then all abort, and then the next generation forms. An aborted
 NCCL collective can hand garbage to a peer, so none aborts until all have promised to use no more results.
@@ -16,7 +16,7 @@ from typing import NamedTuple
 STORE_VARIABLE = "GRADHOOKS_ELASTIC_STORE"  # host:port
 MEMBER_VARIABLE = "GRADHOOKS_ELASTIC_MEMBER"
 VIEW_KEY = "view"
-DRIVERS_BELL_KEY = "bell/driver"
+DRIVERS_NOTIFIER_KEY = "notifier/driver"
 NO_STATE = -1
 """In place of the steps of a member that has yet to get the job's state."""
 
@@ -94,8 +94,8 @@ def verdict_key(member: int) -> str:
     return f"verdict/{member}"
 
 
-def bell_key(member: int) -> str:
-    return f"bell/{member}"
+def notifier_key(member: int) -> str:
+    return f"notifier/{member}"
 
 
 def encode(message: View | Status) -> str:

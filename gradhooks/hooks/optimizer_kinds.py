@@ -10,7 +10,7 @@ from gradhooks.config import OptimizerConfig
 from gradhooks.errors import UnsupportedError
 
 
-class Grain(Enum):
+class Divisibility(Enum):
     """The smallest thing that an optimizer updates without looking at any other."""
 
     ELEMENT = auto()
@@ -19,10 +19,10 @@ class Grain(Enum):
 
 _ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD SparseAdam"
 _KNOWN = {
-    **{("torch", name): Grain.ELEMENT for name in _ELEMENTWISE.split()},
-    ("torch", "Adafactor"): Grain.TENSOR,
-    ("torch", "Muon"): Grain.TENSOR,
-    ("transformers", "Adafactor"): Grain.TENSOR,
+    **{("torch", name): Divisibility.ELEMENT for name in _ELEMENTWISE.split()},
+    ("torch", "Adafactor"): Divisibility.TENSOR,
+    ("torch", "Muon"): Divisibility.TENSOR,
+    ("transformers", "Adafactor"): Divisibility.TENSOR,
 }
 # By patterns of class names, so that every library's version is meant.
 _NEVER = {
@@ -33,7 +33,7 @@ _NEVER = {
 }
 
 
-def grain_of(optimizer: torch.optim.Optimizer, config: OptimizerConfig) -> Grain:
+def divisibility_of(optimizer: torch.optim.Optimizer, config: OptimizerConfig) -> Divisibility:
     """Raises `UnsupportedError` unless it is known to be safe, or the config vouches for it."""
     kind: type = type(optimizer)
     setting = "optimizer.shard" if config.shard else "optimizer.master_weights"
@@ -42,9 +42,12 @@ def grain_of(optimizer: torch.optim.Optimizer, config: OptimizerConfig) -> Grain
         raise UnsupportedError(f"{refusal}, which {reason}.")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise UnsupportedError(f"{refusal} and differentiable=True, since a share's step has no history.")
-    for grain, trusted in ((Grain.ELEMENT, config.trust_elementwise), (Grain.TENSOR, config.trust)):
+    for divisibility, trusted in (
+        (Divisibility.ELEMENT, config.trust_elementwise),
+        (Divisibility.TENSOR, config.trust),
+    ):
         if any(_is_named(kind, name) for name in trusted):
-            return grain
+            return divisibility
     if known := _known_grain(kind):
         return known
     raise UnsupportedError(
@@ -95,11 +98,11 @@ def _is_named(kind: type, name: str) -> bool:
 
 
 @cache
-def _known_grain(kind: type) -> Grain | None:
+def _known_grain(kind: type) -> Divisibility | None:
     """A subclass counts if it changes only how the optimizer is made."""
     for base in kind.__mro__:
-        if grain := _KNOWN.get((base.__module__.partition(".")[0], base.__name__)):
-            return grain
+        if divisibility := _KNOWN.get((base.__module__.partition(".")[0], base.__name__)):
+            return divisibility
         for name, member in vars(base).items():
             inherited = getattr(super(base, kind), name, None)
             # torch puts its hooks around an inherited step in whichever class is made first.

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from itertools import chain
 from operator import attrgetter, itemgetter
 
@@ -12,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradhooks._torch.ddp import plain_torch
+from gradhooks._torch.patches import Patch
 from gradhooks.hooks.reduce_hooks import Owner, WrapperHook, find_wrapper_hook
 
 
@@ -27,8 +27,7 @@ class _Survey:
 _surveys: weakref.WeakKeyDictionary[Optimizer, _Survey] = weakref.WeakKeyDictionary()
 
 
-@cache
-def watch_optimizers(check_unreduced: Callable[[list[torch.Tensor]], None]) -> None:
+def watch_optimizers(changes: Patch, check_unreduced: Callable[[list[torch.Tensor]], None]) -> None:
     """`check_unreduced` is given the parameters that are stepped on a gradient that no wrapper reduces."""
 
     def after_step(optimizer: Optimizer, *_: object) -> None:
@@ -46,7 +45,7 @@ def watch_optimizers(check_unreduced: Callable[[list[torch.Tensor]], None]) -> N
                 check_unreduced([parameter for parameter in survey.idle if parameter.grad is not None])
                 survey.idle = [parameter for parameter in survey.idle if parameter.grad is None]
 
-    register_optimizer_step_post_hook(after_step)
+    changes.on_removal(register_optimizer_step_post_hook(after_step).remove)
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:

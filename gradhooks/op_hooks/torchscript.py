@@ -3,29 +3,35 @@
 A global module hook would notice them too, but it changes what Dynamo traces for every other module.
 """
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch.jit import ScriptModule
 
-_lock = threading.Lock()
+from gradhooks._torch.patches import Holder, Patch, patch
+
 _callbacks: list[Callable[[], None]] = []
+
+
+@patch("TorchScript calls")
+def _torchscript_calls(changes: Patch) -> None:
+    changes.wrap(ScriptModule, "__call__", _in_place_of_call)
 
 
 @contextmanager
 def on_torchscript_call(callback: Callable[[], None]) -> Iterator[None]:
-    with _lock:
-        _callbacks.append(callback)
-        ScriptModule.__call__ = _call  # type: ignore[method-assign]
+    holder = Holder(_torchscript_calls)
+    _callbacks.append(callback)
     try:
         yield
     finally:
-        with _lock:
-            _callbacks.remove(callback)
-            if not _callbacks:
-                del ScriptModule.__call__  # it inherits this from nn.Module
+        _callbacks.remove(callback)
+        holder.release()
+
+
+def _in_place_of_call(_: object) -> Callable[..., Any]:
+    return _call
 
 
 def _call(module: ScriptModule, *args: Any, **kwargs: Any) -> Any:

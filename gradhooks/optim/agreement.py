@@ -14,12 +14,12 @@ import torch
 
 from gradhooks.comm.communicator import Communicator
 from gradhooks.errors import MismatchError
-from gradhooks.health.drift import WAY_OUT
-from gradhooks.health.step_check import merge_digests, step_check_of
 from gradhooks.optim import fingerprints
 from gradhooks.optim.entries import is_plain_data
-from gradhooks.reducer.replica import Replica
 from gradhooks.reducer.reports import field_by_field, union
+from gradhooks.replica.drift import WAY_OUT
+from gradhooks.replica.replica import Replica
+from gradhooks.replica.step_check import merge_digests, step_check_of
 from gradhooks.sharded.edits import CLAMPS, Edits
 from gradhooks.sharded.tensor import ShardedTensor, value_of
 
@@ -148,7 +148,7 @@ class StepAgreement:
                 *numbers,
             ]
         clocks = {d: each.stream.clock for r in inputs.replicas for d, each in r.reducer.channels.items()}
-        self._check.add(max(max(r.steps for r in inputs.replicas) - 1, 0), numbers, clocks, advice)
+        self._check.add(max(r.latest_step for r in inputs.replicas), numbers, clocks, advice)
 
     def _hold_alike(self, inputs: StepInputs, state: Mapping[str, Any]) -> None:
         """Fetch each tensor that the ranks hold differently, as when only one of them has written it."""

@@ -3,6 +3,9 @@
 torch's `load_state_dict` rounds an optimizer's state to each parameter's dtype. Before wrapping, nothing says
 whether there will be masters. So the load goes as it always does, and the checkpoint's own tensors are kept
 beside the optimizer until its first step. `import gradhooks` imports this file as soon as torch is there.
+
+Like every patch, this one is removed with the last wrapper. But once a wrapper has had master weights it
+stays, because the script may go on to load their checkpoint for another model.
 """
 
 import weakref
@@ -13,12 +16,20 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from gradhooks._torch.patches import Holder, Patch, patch, since_import
+from gradhooks.errors import UnsupportedError
+
 MASTER = "master_weight"
 """The key of the float32 copy in a parameter's state, between steps and in checkpoints."""
 STEPPER = "_gradhooks_stepper"
 """The attribute of an optimizer that is sharded or has masters. A framework's proxy forwards it."""
 # For each optimizer that has not stepped since a load: the entries that had masters, by the parameter's id.
 _loaded: weakref.WeakKeyDictionary[Optimizer, dict[int, dict[Any, Any]]] = weakref.WeakKeyDictionary()
+_for_good = Holder()
+
+
+def keep_noting_loads() -> None:
+    _for_good.hold(loads_before_wrapping)
 
 
 def was_loaded(optimizer: Optimizer) -> bool:
@@ -29,8 +40,13 @@ def forget(optimizer: Optimizer, *_: object) -> None:
     _loaded.pop(optimizer, None)
 
 
-def restore_float32(optimizer: Optimizer, parameter: torch.Tensor, entry: dict[Any, Any]) -> None:
+def restore_float32(optimizer: Optimizer, name: str, parameter: torch.Tensor, entry: dict[Any, Any]) -> None:
     """Undo the rounding of this entry. A value that the script has changed since the load stays as it is."""
+    if MASTER in entry and entry[MASTER].dtype != torch.float32 and not was_loaded(optimizer):
+        raise UnsupportedError(
+            f"torch has rounded the master weights of {name!r} to {entry[MASTER].dtype}, because the "
+            "optimizer's checkpoint was loaded before the model was wrapped. Load it after wrapping."
+        )
     for key, exact in _loaded.get(optimizer, {}).pop(id(parameter), {}).items():
         rounded = entry.get(key)
         if (
@@ -66,4 +82,9 @@ def _is_float32(item: object) -> bool:
     return isinstance(item, torch.Tensor) and item.dtype == torch.float32
 
 
-Optimizer.load_state_dict = _noting(Optimizer.load_state_dict)  # type: ignore[method-assign,assignment]
+@patch("checkpoints loaded before wrapping")
+def loads_before_wrapping(changes: Patch) -> None:
+    changes.wrap(Optimizer, "load_state_dict", _noting)
+
+
+since_import.hold(loads_before_wrapping)

@@ -10,8 +10,8 @@ from gradhooks._torch import dtensor
 from gradhooks._torch.autograd import foreach_norm
 from gradhooks._torch.optim import borrowed_view
 from gradhooks.buckets.layout import is_dense
-from gradhooks.health.step_check import Numbers
 from gradhooks.optim.share import values_of
+from gradhooks.replica.step_check import Numbers
 from gradhooks.sharded.edits import Edits
 from gradhooks.sharded.tensor import plain, value_of
 

@@ -11,9 +11,8 @@ import torch
 from torch.autograd.graph import Node
 
 from gradhooks._torch import op_nodes
-from gradhooks._torch.autograd import is_accumulator
+from gradhooks._torch.autograd import is_accumulator, walk
 from gradhooks._torch.ddp import active_ddp
-from gradhooks.reducer.backward_end import walk
 
 
 class FirstReads:

@@ -15,7 +15,7 @@ from gradhooks.optim.guard import Guard, can_guard
 from gradhooks.optim.share import Share
 from gradhooks.optim.stand_in import StandIns
 from gradhooks.plan import summarize
-from gradhooks.reducer.replica import Replica
+from gradhooks.replica.replica import Replica
 from gradhooks.sharded.gather import ShareGather
 
 

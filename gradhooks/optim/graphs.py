@@ -3,11 +3,13 @@
 import weakref
 from collections import deque
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 import torch
 
+from gradhooks._torch.optim import no_longer_before_compiling
+from gradhooks._torch.patches import Patch, patch
 from gradhooks.comm.communicator import Communicator
 from gradhooks.optim import guard, stand_in
 from gradhooks.optim.state import DividedState
@@ -57,12 +59,15 @@ class ReplayedState:
             self._comm.state_server.published.pop(self._keys.popleft(), None)
 
 
-@cache
-def install() -> None:
+@patch("graphs beside a sharded optimizer")
+def captures_and_replays(changes: Patch) -> None:
     """A capture cannot wait for an earlier gather, and no guard sees a replay read a weight."""
-    graphs: Any = torch.cuda.CUDAGraph
-    capture_begin, replay = graphs.capture_begin, graphs.replay
+    changes.wrap(torch.cuda.CUDAGraph, "capture_begin", _settling_before_capture)
+    changes.wrap(torch.cuda.CUDAGraph, "replay", _settling_around_replay)
+    changes.on_removal(lambda: no_longer_before_compiling(guard.lift_all))
 
+
+def _settling_before_capture(capture_begin: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(capture_begin)
     def begin_settled(graph: Any, *args: Any, **kwargs: Any) -> Any:
         global _latest_capture
@@ -74,6 +79,10 @@ def install() -> None:
         _latest_capture = weakref.ref(graph)
         return capture_begin(graph, *args, **kwargs)
 
+    return begin_settled
+
+
+def _settling_around_replay(replay: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(replay)
     def replay_settled(graph: Any, *args: Any, **kwargs: Any) -> Any:
         guard.lift_all()
@@ -85,4 +94,4 @@ def install() -> None:
             state.replayed()
         return result
 
-    graphs.capture_begin, graphs.replay = begin_settled, replay_settled
+    return replay_settled

@@ -19,9 +19,9 @@ from gradhooks._torch import optim as internals
 from gradhooks._torch.autograd import has_alias, without_subclasses
 from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks.comm.stream import Work
+from gradhooks.observe import loop
 from gradhooks.optim import stand_in
 from gradhooks.optim.first_reads import FirstReads
-from gradhooks.reducer import loop
 
 # A stand-in has the first of these alike. The others are forwarded to the real contents.
 _OF_FORM = "dtype device shape ndim layout is_cuda is_cpu is_sparse"

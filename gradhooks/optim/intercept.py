@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradhooks._torch import dtensor
 from gradhooks._torch.capture import compiles_callees_only, never_compiled
 from gradhooks._torch.optim import decorate_state_making, decorate_step
+from gradhooks._torch.patches import Patch, patch
 from gradhooks.errors import UnsupportedError
 from gradhooks.hooks.optimizer_kinds import wraps_another
 from gradhooks.hooks.optimizer_steps import parameters_of
@@ -25,34 +26,31 @@ from gradhooks.optim.early_load import STEPPER
 from gradhooks.optim.partial_tensor import is_distributed_checkpoint
 from gradhooks.optim.stepper import Stepper
 from gradhooks.reducer.precision import NarrowGradients
-from gradhooks.reducer.replica import replica_of
+from gradhooks.replica.replica import replica_of
 from gradhooks.telemetry.places import frames
 
 _stepping: set[int] = set()  # a subclass's step may call its base's
 
 
-@cache
-def install() -> None:
-    register_optimizer_step_pre_hook(_before_step)
+@patch("sharded and mixed-precision steps", runs_hooks=True)
+def optimizer_steps(changes: Patch) -> None:
+    changes.on_removal(register_optimizer_step_pre_hook(_before_step).remove)
+    changes.on_removal(_intercept.cache_clear)
     # These have hooks only for each instance, and the first call may come before any step.
-    decorators: dict[str, Any] = {
-        "state_dict": partial(_with_whole_state, for_a_copy=False),
-        "__getstate__": partial(_with_whole_state, for_a_copy=True),
-        "load_state_dict": _load,
-    }
-    for name, decorator in decorators.items():
-        setattr(Optimizer, name, decorator(getattr(Optimizer, name)))
+    changes.wrap(Optimizer, "state_dict", _for_a_checkpoint)
+    changes.wrap(Optimizer, "__getstate__", _for_a_copy)
+    changes.wrap(Optimizer, "load_state_dict", _load)
 
 
-@cache
-def install_for_wide_gradients() -> None:
-    """Apart, since it imports torch.distributed.checkpoint."""
-    decorate_state_making(_with_narrow_gradients)
+@patch("float32 gradients in checkpoints")
+def wide_gradients(changes: Patch) -> None:
+    """This is a patch of its own, since it imports torch.distributed.checkpoint."""
+    decorate_state_making(changes, _with_narrow_gradients)
 
 
-@cache
-def install_for_dtensors() -> None:
-    Optimizer.zero_grad = _with_mixed_tensors(Optimizer.zero_grad)  # type: ignore[method-assign]
+@patch("zero_grad with DTensors")
+def mixed_tensors(changes: Patch) -> None:
+    changes.wrap(Optimizer, "zero_grad", _with_mixed_tensors)
 
 
 @never_compiled
@@ -63,7 +61,7 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
 
 @cache
 def _intercept(kind: type) -> None:
-    decorate_step(kind, _step)
+    decorate_step(optimizer_steps, kind, _step)
 
 
 def _adopted(optimizer: Optimizer) -> Stepper | None:
@@ -76,6 +74,7 @@ def _adopted(optimizer: Optimizer) -> Stepper | None:
     if not stepper.is_needed:
         return None
     setattr(stepper.optimizer, STEPPER, stepper)
+    stepper.patches.hold(optimizer_steps)  # its state must read as the whole after the wrapper is gone
     return stepper
 
 
@@ -189,6 +188,10 @@ def _with_whole_state(method: Callable[[Optimizer], Any], for_a_copy: bool) -> C
             return on_their_devices(result) if for_a_copy else result
 
     return call
+
+
+_for_a_checkpoint = partial(_with_whole_state, for_a_copy=False)
+_for_a_copy = partial(_with_whole_state, for_a_copy=True)
 
 
 def _load(method: Callable[[Optimizer, Any], None]) -> Callable[[Optimizer, Any], None]:

@@ -11,9 +11,11 @@ import torch
 
 from gradhooks._torch import dtensor
 from gradhooks._torch.autograd import versions
+from gradhooks._torch.patches import Holder
 from gradhooks.comm.communicator import Communicator
 from gradhooks.errors import UnsupportedError
-from gradhooks.hooks.optimizer_kinds import Grain
+from gradhooks.hooks.optimizer_kinds import Divisibility
+from gradhooks.observe import loop
 from gradhooks.optim import fingerprints, graphs
 from gradhooks.optim.agreement import TOPIC, StepAgreement, StepInputs, digest, merge_proposals
 from gradhooks.optim.entries import describe, from_description
@@ -21,10 +23,9 @@ from gradhooks.optim.gather import Gather, GatherBucket
 from gradhooks.optim.partition import Owners, Size, into_buckets
 from gradhooks.optim.share import Share, State, values_of
 from gradhooks.optim.state import DividedState
-from gradhooks.reducer import loop
 from gradhooks.reducer.module_reducer import ModuleReducer
-from gradhooks.reducer.replica import Replica, replica_of
 from gradhooks.reducer.reports import field_by_field, union
+from gradhooks.replica.replica import Replica, replica_of
 from gradhooks.sharded.publication import Publication
 from gradhooks.sharded.split import owned_by, split_evenly
 from gradhooks.sharded.tensor import ShardedTensor
@@ -58,7 +59,7 @@ class Sharding:
         self._undivided: list[torch.Tensor] = []  # every rank steps these whole
         self._weights = fingerprints.Weights({})
         self._agreement, self._replayed = StepAgreement(comm), graphs.ReplayedState(comm, self.state)
-        graphs.install()
+        self._patches = Holder(graphs.captures_and_replays)
         self._owners, self._layout = Owners(comm.world, first), 0
         self._backwards: dict[Replica, int] = {}  # each one's count at the last step
         self._informed: weakref.WeakSet[ModuleReducer] = weakref.WeakSet()  # of the gradients needed whole
@@ -69,11 +70,18 @@ class Sharding:
         self._loaded: deque[str] = deque()  # the keys of the states that were loaded since the last step
 
     def add(
-        self, replica: Replica, parameters: Mapping[str, torch.Tensor], grain: Grain, by_rows: Collection[str]
+        self,
+        replica: Replica,
+        parameters: Mapping[str, torch.Tensor],
+        divisibility: Divisibility,
+        by_rows: Collection[str],
     ) -> list[Share]:
         """Local: divide these, which are in the module's order. No row is cut of those in `by_rows`."""
         config, comm, weights = replica.config.optimizer, self.comm, list(map(values_of, parameters.values()))
-        sizes, is_even = [Size(w.nbytes, w.dtype, w.device) for w in weights], grain is Grain.ELEMENT
+        sizes, is_even = (
+            [Size(w.nbytes, w.dtype, w.device) for w in weights],
+            divisibility is Divisibility.ELEMENT,
+        )
         if is_even:
             named = zip(parameters, weights, strict=True)
             splits = [split_evenly(w.shape, w.stride(), comm.world, name in by_rows) for name, w in named]
@@ -219,7 +227,7 @@ class Sharding:
     def _ask_for_whole_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         """A captured step reads its gradients at fixed addresses, which only the gradient buffer has."""
         for reducer in (
-            r.reducer for r in self._backwards if not r.deleted and r.reducer not in self._informed
+            r.reducer for r in self._backwards if not r.is_deleted and r.reducer not in self._informed
         ):
             is_capturable = any(group.get("capturable") for group in optimizer.param_groups)
             if is_capturable:

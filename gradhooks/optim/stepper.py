@@ -12,10 +12,11 @@ from torch.autograd.graph import increment_version
 from gradhooks._torch import dtensor
 from gradhooks._torch.autograd import current_node
 from gradhooks._torch.ddp import map_tensors, plain_torch
+from gradhooks._torch.patches import Holder
 from gradhooks.buckets.layout import is_dense
 from gradhooks.comm.communicator import Communicator
 from gradhooks.errors import UnsupportedError
-from gradhooks.hooks.optimizer_kinds import Grain, grain_of
+from gradhooks.hooks.optimizer_kinds import Divisibility, divisibility_of
 from gradhooks.hooks.optimizer_steps import parameters_of
 from gradhooks.optim import early_load
 from gradhooks.optim.masters import Master
@@ -24,7 +25,7 @@ from gradhooks.optim.own_shares import OwnShares
 from gradhooks.optim.sharding import Sharding
 from gradhooks.optim.share import Share, values_of
 from gradhooks.reducer.precision import is_16_bit, scale_all
-from gradhooks.reducer.replica import Replica, replica_of
+from gradhooks.replica.replica import Replica, replica_of
 from gradhooks.sharded.tensor import ShardedTensor
 
 
@@ -38,6 +39,7 @@ class Stepper:
         self.sharding_of: dict[Share, Sharding] = {}  # for those that are divided
         self._shardings: dict[Communicator, Sharding] = {}
         self._adopted: dict[int, torch.Tensor] = {}  # the parameters that have been dealt with, by id
+        self.patches = Holder()
         self._places: list[Any] | None = None  # their addresses and forms, as of the last step
 
     @property
@@ -69,10 +71,12 @@ class Stepper:
                 config = replica.config.optimizer
                 if config.shard or (config.master_weights and is_16_bit(parameter.dtype)):
                     found.setdefault(replica, set()).add(id(parameter))
-        grains = {replica: grain_of(self.optimizer, replica.config.optimizer) for replica in found}
+        divisibilities = {
+            replica: divisibility_of(self.optimizer, replica.config.optimizer) for replica in found
+        }
         for replica in sorted(found, key=lambda replica: replica.sort_key):
             replica.await_weights()
-            self._divide(replica, found[replica], grains[replica])
+            self._divide(replica, found[replica], divisibilities[replica])
 
     def step(self, step: Callable[[], Any]) -> Any:
         """`step` is the optimizer's own, which has no closure left to run."""
@@ -102,13 +106,13 @@ class Stepper:
 
     # Dividing.
 
-    def _divide(self, replica: Replica, ids: set[int], grain: Grain) -> None:
+    def _divide(self, replica: Replica, ids: set[int], divisibility: Divisibility) -> None:
         config, comm, reducer = replica.config.optimizer, replica.comm, replica.reducer
         new = {name: p for name, p in zip(reducer.names, reducer.parameters, strict=True) if id(p) in ids}
         self._adopted |= {id(parameter): parameter for parameter in new.values()}
         sets = overlapping(parameters_of(self.optimizer))
         sharers = {id(parameter): group for group in sets for parameter in group}
-        plain = {name: p for name, p in new.items() if _has_plain_memory(p, grain)}
+        plain = {name: p for name, p in new.items() if _has_plain_memory(p, divisibility)}
         divided: dict[str, torch.Tensor] = {}
         if new and config.shard and comm.world > 1:
             sparse = {name for name, p in plain.items() if self._has_sparse_gradient(replica, p)}
@@ -120,7 +124,7 @@ class Stepper:
             }
             sharding = self._shardings.setdefault(comm, Sharding(comm, reducer.names.index(next(iter(new)))))
             sharding.leave_whole(replica, {name: p for name, p in new.items() if name not in divided})
-            for share in sharding.add(replica, divided, grain, by_rows=sparse):
+            for share in sharding.add(replica, divided, divisibility, by_rows=sparse):
                 self.shares[id(share.parameter)], self.sharding_of[share] = share, sharding
         for name, parameter in plain.items():
             if name not in divided and config.master_weights and is_16_bit(parameter.dtype):
@@ -141,7 +145,7 @@ class Stepper:
             )
         self.masters[share] = Master(share, sharers[0])
         if share.has_master and (entry := self.optimizer.state.get(share.parameter)):
-            early_load.restore_float32(self.optimizer, share.parameter, entry)
+            early_load.restore_float32(self.optimizer, share.name, share.parameter, entry)
             if share.split is None:
                 entry |= {
                     key: map_tensors(_local_and_wide, item) for key, item in entry.items() if key != "step"
@@ -205,9 +209,9 @@ class Stepper:
                 increment_version([p for p in group["params"] if p.grad is not None])
 
 
-def _has_plain_memory(parameter: torch.Tensor, grain: Grain) -> bool:
+def _has_plain_memory(parameter: torch.Tensor, divisibility: Divisibility) -> bool:
     """A subclass, such as a quantised weight, has none to gather into."""
-    whole_or_divisible = grain is Grain.ELEMENT or not dtensor.is_dtensor(parameter)
+    whole_or_divisible = divisibility is Divisibility.ELEMENT or not dtensor.is_dtensor(parameter)
     return whole_or_divisible and type(values := values_of(parameter)) is torch.Tensor and values.numel() > 0
 
 

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradhooks.comm.startup import init
 from gradhooks.config import Config
 from gradhooks.errors import GradhooksError, UnsupportedError
-from gradhooks.reducer.inventory import own_parameters
+from gradhooks.replica.inventory import own_parameters
 
 WRAPPED_TWICE = (
     "this module is already wrapped in DataParallel or DistributedDataParallel, and wrapping it twice would "

@@ -11,7 +11,7 @@ from gradhooks.comm.broadcast import broadcast
 from gradhooks.errors import GradhooksError, UnsupportedError
 from gradhooks.parallel.attributes import Shared
 from gradhooks.parallel.state import WrapperState
-from gradhooks.reducer.replica import Replica
+from gradhooks.replica.replica import Replica
 
 
 class ReducerSurface:

@@ -10,8 +10,8 @@ from gradhooks._torch.capture import never_compiled
 from gradhooks.errors import UnsupportedError
 from gradhooks.parallel.arguments import WRAPPED_TWICE, is_reduced_by
 from gradhooks.parallel.ddp_surface import DDPSurface
-from gradhooks.reducer.forward import after_forward, before_evaluation, before_forward, forward_ended
-from gradhooks.reducer.group import refuse_compiled_autograd
+from gradhooks.replica.forward import after_forward, before_evaluation, before_forward, forward_ended
+from gradhooks.replica.group import refuse_compiled_autograd
 from gradhooks.tracing import trace
 
 

@@ -10,8 +10,8 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from gradhooks._torch.ddp import join_settings, plain_torch
 from gradhooks.comm.broadcast import broadcast
 from gradhooks.errors import UnsupportedError
-from gradhooks.reducer.group import GroupReducer
-from gradhooks.reducer.replica import Replica
+from gradhooks.replica.group import GroupReducer
+from gradhooks.replica.replica import Replica
 
 
 class StandInHook(JoinHook):

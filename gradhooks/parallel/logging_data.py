@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from gradhooks.plan import Plan
-from gradhooks.reducer.replica import Replica
+from gradhooks.replica.replica import Replica
 from gradhooks.telemetry.records import StepRecord
 
 _ALWAYS_SAMPLED = 10

@@ -15,15 +15,18 @@ import torch.distributed as dist
 
 from gradhooks._torch.ddp import step_in_backward, take_over_optimizers_in_backward
 from gradhooks._torch.dtensor import is_dtensor
+from gradhooks._torch.patches import Holder, since_import
+from gradhooks._torch.subclasses import assignments_to_data
 from gradhooks.config import Config, load, to_dict
 from gradhooks.errors import UnsupportedError
-from gradhooks.optim import intercept
+from gradhooks.optim import early_load, intercept
 from gradhooks.parallel.arguments import choose_group
 from gradhooks.parallel.logging_data import LoggingData
-from gradhooks.reducer.group import GroupReducer
-from gradhooks.reducer.inventory import own_parameters
 from gradhooks.reducer.module_reducer import ModuleReducer
-from gradhooks.reducer.replica import Replica
+from gradhooks.replica.group import GroupReducer
+from gradhooks.replica.inventory import own_parameters
+from gradhooks.replica.replica import Replica
+from gradhooks.sharded.tensor import foreach_operators
 from gradhooks.telemetry.records import StepRecord
 
 serial = itertools.count()
@@ -67,6 +70,8 @@ class WrapperState:
         self.buffer_futures: list[torch.futures.Future[Any]] = []
         self._stepped_in_backward: list[torch.Tensor] = []
         self.logging_data, self._serial = LoggingData(), next(serial)
+        self._patches = Holder(early_load.loads_before_wrapping)
+        self._patches.take_over(since_import)
 
     def stored(self) -> dict[str, Any]:
         number = self.local.number if self.local else None
@@ -145,11 +150,15 @@ class WrapperState:
         """Only if something here concerns them."""
         config, has_dtensors = self.config, any(map(is_dtensor, self.module.parameters()))
         if config.optimizer.shard or config.optimizer.master_weights or config.reduce_dtype or has_dtensors:
-            intercept.install()
+            self._patches.hold(intercept.optimizer_steps)
+        if config.optimizer.shard:
+            self._patches.hold(assignments_to_data, foreach_operators)
+        if config.optimizer.master_weights:
+            early_load.keep_noting_loads()
         if config.reduce_dtype:
-            intercept.install_for_wide_gradients()
+            self._patches.hold(intercept.wide_gradients)
         if has_dtensors:
-            intercept.install_for_dtensors()
+            self._patches.hold(intercept.mixed_tensors)
 
     def stats(self) -> dict[str, float]:
         log = self.replica().log

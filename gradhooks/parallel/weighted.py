@@ -19,8 +19,8 @@ from gradhooks.hooks.reduce_hooks import find_wrapper_hook
 from gradhooks.parallel.state import WrapperState
 from gradhooks.reducer import weighting
 from gradhooks.reducer.backward_end import accumulates_below, walk
-from gradhooks.reducer.replica import Replica
 from gradhooks.reducer.weighting import Count, Weighting
+from gradhooks.replica.replica import Replica
 
 _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -94,7 +94,7 @@ def _recompute(own: Weighting, reduced: set[int], function: Callable[..., Any], 
 def _agree_on_unit(state: WrapperState, replica: Replica, count: Count) -> None:
     synchronised = replica.sync_pending or state.require_backward_grad_sync
     if synchronised and state.group_reducer.join is None and not replica.comm.is_capturing():
-        replica.comm.control.offer(
+        replica.comm.control.start_optional_round(
             [replica.number, "weighting"], partial(replica.weighting().agree_on_unit, count)
         )
 
@@ -117,7 +117,7 @@ class _Weighted(torch.autograd.Function):
     @hidden_from_dynamo
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, None, None, None]:
         grad, replica, count = grads[0], ctx.replica, ctx.count
-        if replica.deleted or not accumulates_below(ctx):  # `autograd.grad` gets the loss's own gradient
+        if replica.is_deleted or not accumulates_below(ctx):  # `autograd.grad` gets the loss's own gradient
             return grad, None, None, None
         own = replica.weighting()
         if own not in weighting.running:

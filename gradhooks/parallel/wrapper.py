@@ -24,7 +24,7 @@ from gradhooks.parallel.state import STORED, ReducedBucket, WrapperState, serial
 from gradhooks.parallel.weighted import weighted
 from gradhooks.plan import Plan
 from gradhooks.reducer.bucket_reducer import CODEC_AND_HOOK
-from gradhooks.reducer.inventory import own_parameters
+from gradhooks.replica.inventory import own_parameters
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 

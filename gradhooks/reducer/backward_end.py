@@ -1,12 +1,11 @@
 """Find the true end of a backward pass, and tell a real backward from `autograd.grad`."""
 
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 
 from torch.autograd.graph import Node
 
-from gradhooks._torch.autograd import current_node, is_accumulator, queue_callback, will_accumulate
+from gradhooks._torch.autograd import current_node, is_accumulator, queue_callback, walk, will_accumulate
 from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks._torch.op_nodes import running_backward
 
@@ -58,19 +57,6 @@ class _Callback:
             queue_callback(self)
 
         handle = outer.register_hook(queue_again)
-
-
-def walk(roots: Iterable[Node]) -> Iterator[Node]:
-    """The nodes of an autograd graph, nearest first."""
-    seen = set(roots)
-    queue = deque(seen)
-    while queue:
-        node = queue.popleft()
-        yield node
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                queue.append(child)
 
 
 def accumulates_below(node: Node) -> bool:

@@ -6,19 +6,19 @@ merged report alone, so every rank makes the same calls, whatever its own backwa
 """
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
+from typing import Any
 
 from gradhooks._torch.ddp import plain_torch
 from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.waits import Fault
 from gradhooks.errors import BackwardError, GradhooksError, MismatchError, UnsupportedError
+from gradhooks.reducer.interfaces import PassObserver, ReducedModule
 from gradhooks.reducer.launch_queue import LaunchQueue
 from gradhooks.reducer.module_backward import ModuleBackward
 from gradhooks.reducer.origin import find_stray
-from gradhooks.reducer.replica import Replica, Wrapper
 from gradhooks.reducer.reports import RankReport, Weighted, merge_reports
-from gradhooks.reducer.review import Review
 from gradhooks.reducer.weighting import MIXED
 from gradhooks.tracing import trace
 
@@ -45,33 +45,32 @@ class BackwardPass:
     def __init__(
         self,
         comm: Communicator,
-        replicas: Mapping[int, Replica],
+        replicas: Mapping[int, ReducedModule],
         expected: Sequence[int],
         lock: threading.RLock,
         role: Role,
+        make_observer: Callable[[Any], PassObserver],
         captured: bool = False,
         wants_pause: bool = False,
     ) -> None:
         """`expected` are the numbers of the wrappers whose buckets leave before the round, in that order."""
         self.phase, self.captured, self._wants_pause = Phase.COMPUTING, captured, wants_pause
         self.report: RankReport | None = None  # the final merge
-        self._comm, self._replicas, self._role = comm, replicas, role
+        self._comm, self._replicas, self._role, self._make_observer = comm, replicas, role, make_observer
         reducers = [replicas[number].reducer for number in expected]
         self._queue = LaunchQueue(
             [reducer for reducer in reducers if reducer.overlaps], lock, comm.waits, captured
         )
-        self._modules: dict[Replica, ModuleBackward | None] = {}  # None while the replica is stale
+        self._modules: dict[ReducedModule, ModuleBackward | None] = {}  # None while the replica is stale
         # Held until the pass is over, so that none is deleted between its report and what follows from that.
         self._wrappers = {replica: replica.wrapper for replica in replicas.values()}
         self._failure: str | None = None
 
-    def enter(self, replica: Replica) -> None:
+    def enter(self, replica: ReducedModule) -> None:
         if replica in self._modules:
             return
         self._wrappers[replica] = replica.wrapper
-        replica.refresh_for_backward()
-        replica.in_pass = True
-        replica.note_backward()
+        replica.begin_pass()
         if self._role is Role.JOINED:
             for parameter in replica.reducer.parameters:
                 parameter.grad = None
@@ -105,7 +104,8 @@ class BackwardPass:
             completed, measured = bool(report and not report.failed), bool(report and not report.joined)
             for replica, module in self._modules.items():
                 if module is not None:
-                    module.close(completed, measured)
+                    assert replica.number is not None
+                    module.close(report.module(replica.number) if report and completed else None, measured)
                 elif replica.number is not None:
                     replica.reducer.readiness.stop(learn=False)
                 replica.end_pass(counts=completed and not self.captured)
@@ -120,16 +120,15 @@ class BackwardPass:
         """A device's autograd thread may keep this object for a while after backward has returned."""
         self._wrappers, self._modules = {}, {}
 
-    def _start(self, replica: Replica) -> None:
+    def _start(self, replica: ReducedModule) -> None:
         self._modules[replica] = None
-        if replica.stale:
+        if replica.is_stale:
             if replica.number is not None:
                 replica.reducer.readiness.hold_back()
             return
         in_backward = self.phase is Phase.COMPUTING
-        review = Review(replica, self._role is not Role.TRAINING, self.captured)
         module = self._modules[replica] = ModuleBackward(
-            replica, self._queue, in_backward, review, self._role is Role.JOINED
+            replica, self._queue, in_backward, self._make_observer(replica), self._role is Role.JOINED
         )
         if not in_backward:
             module.backward_ended()
@@ -242,7 +241,7 @@ class BackwardPass:
             if replica.number is not None and replica.number not in report.stale:
                 continue
             if module := self._modules[replica]:  # it has changed on other ranks only
-                module.close(completed=False, measured=False)
+                module.close(None, measured=False)
                 self._modules[replica] = None
             replica.agree()  # which names the difference, if there is one to see
             if str(replica.number) in report.modules:
@@ -260,7 +259,7 @@ class BackwardPass:
             for call in self._wrapper(replica).calls_after_backward(replica.reducer)
         ]
         for number, module in self._in_order():
-            module.review.conclude(report.module(number), measured)
+            module.observer.conclude(report.module(number), measured)
         for call in calls:
             call()
 
@@ -270,10 +269,10 @@ class BackwardPass:
         ]
         return sorted(numbered, key=lambda pair: pair[0])
 
-    def _wrapper(self, replica: Replica) -> Wrapper:
+    def _wrapper(self, replica: ReducedModule) -> Any:
         wrapper = self._wrappers[replica]
         assert wrapper is not None
         return wrapper
 
-    def _is_deleted(self, replica: Replica) -> bool:
-        return replica.deleted or self._wrappers[replica] is None
+    def _is_deleted(self, replica: ReducedModule) -> bool:
+        return replica.is_deleted or self._wrappers[replica] is None

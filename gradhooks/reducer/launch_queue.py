@@ -16,9 +16,9 @@ import torch
 from gradhooks.buckets.layout import Batch, Bucket
 from gradhooks.buckets.packing import Packer
 from gradhooks.comm.waits import Waits
+from gradhooks.observe.timeline import Transfer
 from gradhooks.reducer.module_reducer import ModuleReducer
 from gradhooks.reducer.scatter.parcel import Parcel
-from gradhooks.reducer.timeline import Transfer
 from gradhooks.tracing import trace
 
 

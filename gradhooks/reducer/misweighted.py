@@ -8,7 +8,7 @@ reaches a discriminator. So they are only marked, and the error comes if an opti
 
 import weakref
 from collections.abc import Iterable
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks._torch.ddp import plain_torch
+from gradhooks._torch.patches import Holder, Patch, patch
 from gradhooks.errors import UnsupportedError
 from gradhooks.hooks.optimizer_steps import parameters_of
 from gradhooks.hooks.reduce_hooks import find_wrapper_hook
@@ -46,7 +47,7 @@ class MisweightedGradients:
         self._handles: dict[int, RemovableHandle] = {}  # on the parameters of no wrapper
         self.is_in_backward = False  # that of its own weighting
         _all.add(self)
-        _guard_optimizers()
+        self._patches = Holder(_steps_on_weighted_gradients)
 
     def mark(self, parameters: Iterable[torch.Tensor], reason: str, flags: Iterable[Flag]) -> None:
         for parameter, holds in zip(parameters, flags, strict=False):
@@ -101,8 +102,8 @@ def _reached(reference: "weakref.ref[MisweightedGradients]", key: int, grad: obj
             marks.pop((key, reason), None)
 
 
-@cache
-def _guard_optimizers() -> None:
+@patch("the check of weighted gradients", runs_hooks=True)
+def _steps_on_weighted_gradients(changes: Patch) -> None:
     def before_step(optimizer: Optimizer, *_: object) -> None:
         if torch.compiler.is_compiling():
             return
@@ -111,4 +112,4 @@ def _guard_optimizers() -> None:
                 for each in list(_all):
                     each.check(optimizer)
 
-    register_optimizer_step_pre_hook(before_step)
+    changes.on_removal(register_optimizer_step_pre_hook(before_step).remove)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -10,14 +9,11 @@ import torch
 from gradhooks.buckets.narrowing import Narrower
 from gradhooks.buckets.packing import Packer
 from gradhooks.buckets.placed import PlacedGradients
-from gradhooks.planning.planner import Stage
 from gradhooks.reducer import weighting
+from gradhooks.reducer.interfaces import PassObserver, ReducedModule
 from gradhooks.reducer.launch_queue import LaunchQueue
-from gradhooks.reducer.origin import origin_of
 from gradhooks.reducer.precision import scale_all
-from gradhooks.reducer.replica import Replica
 from gradhooks.reducer.reports import ModuleReport, Weighted, from_bits, to_bits
-from gradhooks.reducer.review import Review
 from gradhooks.reducer.scatter.packing import ParcelPacker
 from gradhooks.reducer.scatter.parcel import Parcel
 from gradhooks.reducer.scatter.result import ScatteredResult
@@ -28,26 +24,31 @@ class ModuleBackward:
     """For a replica that is not stale."""
 
     def __init__(
-        self, replica: Replica, queue: LaunchQueue, in_backward: bool, review: Review, joined: bool
+        self,
+        replica: ReducedModule,
+        queue: LaunchQueue,
+        in_backward: bool,
+        observer: PassObserver,
+        joined: bool,
     ) -> None:
-        self._replica, self._queue, self.review = replica, queue, review
+        self._replica, self._queue, self.observer = replica, queue, observer
         reducer = self._reducer = replica.reducer
         self._unused: set[int] = set()  # the slots that no rank had a gradient for
         self.weighted: list[int] = [] if joined else [_how_weighted(replica)]
         self._weighting: weighting.Weighting | None = None  # once the ranks know that this step is weighted
         self._by_items: torch.Tensor | None = None  # turns the mean over ranks into that over items
-        review.backward_began()
+        observer.backward_began()
         for channel in reducer.channels.values():
             channel.stream.note_producer()  # claiming may write the buffer
         scatters = queue.scatters(reducer)
         (reducer.buffer.release if scatters else reducer.buffer.claim)(reducer.layout)
         self._scattered: dict[int, torch.Tensor] | None = None  # the means, once a reduce-scatter is complete
         self._placed = PlacedGradients(reducer.shards, reducer.buffer.views)
-        spent = review.optimizer_steps > 0 and self._placed.found_means
-        self.origins = [origin_of(replica, spent)] if in_backward else []
+        spent = observer.optimizer_steps > 0 and self._placed.found_means
+        self.origins = [replica.origin(spent)] if in_backward else []
         self._narrower: Narrower | None = None
-        if reducer.has_compact_hop and not review.captured:
-            comm, check = replica.comm, review.inspector.check
+        if reducer.has_compact_hop and not observer.captured:
+            comm, check = replica.comm, observer.inspector.check
             self._narrower = Narrower(reducer.buffer, reducer.channels, check, comm.world, comm.waits)
         make_packer: Callable[..., Packer] = partial(ParcelPacker, reducer.scatter) if scatters else Packer
         self._packer = make_packer(
@@ -55,25 +56,25 @@ class ModuleBackward:
             reducer.shards,
             reducer.bucket_reducer.scale,
             reducer.channels,
-            review.inspector,
+            observer.inspector,
             self._narrower,
         )
         for bucket in reducer.queue if queue.sent_as_zeros else ():
             if bucket in queue.sent_as_zeros:
                 self._packer.pass_over(bucket)
         self._unbucketed = UnbucketedGradients(reducer, self._packer, replica.comm.world)
-        queue.admit(reducer, self._packer, review.detailed)
-        clock = self._arrival_clock()
+        queue.admit(reducer, self._packer, observer.detailed)
+        clock = observer.arrival_clock()
         reducer.hold_back_hooked_gradients()
         reducer.readiness.start(partial(queue.batch_arrived, reducer), clock, in_backward)
         if in_backward:
-            reducer.readiness.hush(reducer.accumulators.will_run_here)
+            reducer.readiness.use_fast_hooks(reducer.accumulators.will_run_here)
         reducer.fast_paths.start(self._packer, clock)
 
     def backward_ended(self) -> None:
         self._reducer.readiness.catch_up()
         self._reducer.accumulators.after_backward()
-        self.review.backward_ended(self._packer.seconds)
+        self.observer.backward_ended(self._packer.seconds)
 
     def report(self) -> ModuleReport:
         """Seal the buckets, and say what is missing from them and what lies outside."""
@@ -88,7 +89,7 @@ class ModuleBackward:
             self._narrower.read_answers()
         misfits = self._narrower.misfits if self._narrower else {}
         dense, sparse = self._unbucketed.find()
-        self._buffers = [] if self.review.captured else replica.synced_buffers()
+        self._buffers = [] if self.observer.captured else replica.synced_buffers()
         fetched, fetched_by, norm_orders = reducer.scatter.before_report()
         return ModuleReport(
             absent=to_bits(self._packer.absent, count),
@@ -103,7 +104,7 @@ class ModuleBackward:
             fetched=to_bits(fetched, len(reducer.scatter.splits)),
             fetched_by=fetched_by,
             norm_orders=norm_orders,
-            **self.review.findings(),
+            **self.observer.observations(),
         )
 
     def send_rest(self, report: ModuleReport, root: int) -> None:
@@ -154,14 +155,14 @@ class ModuleBackward:
                 local = local if by_items is None else (local * by_items.to(local.device)).to(local.dtype)
                 parameters[number].grad = _MeanWithHistory.apply(local, parameters[number].grad)
 
-    def close(self, completed: bool, measured: bool) -> None:
-        """Local. `measured` is false if a rank only stood in."""
+    def close(self, report: ModuleReport | None, measured: bool) -> None:
+        """Local. `report` is None if the pass failed. `measured` is false if a rank only stood in."""
         reducer = self._reducer
         transfers = [self._queue.sent[bucket] for bucket in reducer.queue if bucket in self._queue.sent]
-        self.review.close(
-            completed, measured, transfers, self._unbucketed.nbytes, self._unbucketed.repaired_bytes
+        self.observer.close(
+            report, measured, transfers, self._unbucketed.nbytes, self._unbucketed.repaired_bytes
         )
-        reducer.readiness.stop(learn=completed and measured)
+        reducer.readiness.stop(learn=report is not None and measured)
         reducer.fast_paths.stop()
         self._placed.put_back()
 
@@ -185,22 +186,17 @@ class ModuleBackward:
         used = [number for number in reducer.queued if number not in unused] if unused else reducer.queued
         return dict(zip(used, map(views.__getitem__, used), strict=True)) | whole
 
-    def _arrival_clock(self) -> Callable[[], Any] | None:
-        if self.review.profiled:
-            return self._replica.log.timeline.clock.now
-        return perf_counter if self._reducer.planner.stage is Stage.LEARNING_ORDER else None
-
     def _base(self, number: int, dense: bool) -> torch.Tensor | None:
         """What an unbucketed part is added to: its slot, cleared if no bucket has filled it."""
         reducer = self._reducer
         if not reducer.layout.has_slot(number):
             return None
-        if number not in self._unused and not reducer.fast_paths.stays_home(number):
+        if number not in self._unused and not reducer.fast_paths.is_not_sent(number):
             return reducer.buffer.views[number]
         return reducer.buffer.views[number].zero_() if dense else None
 
 
-def _how_weighted(replica: Replica) -> Weighted:
+def _how_weighted(replica: ReducedModule) -> Weighted:
     own = replica.last_weighting
     if own in weighting.running:
         return Weighted.YES

@@ -4,13 +4,14 @@ from collections.abc import Collection
 from functools import partial
 from itertools import compress, count, repeat
 from operator import ne
+from typing import Protocol
 
 import torch
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from gradhooks._torch import dtensor
-from gradhooks._torch.autograd import in_backward, is_reentrant_checkpoint, post_accumulate_hooks
+from gradhooks._torch.autograd import in_backward, is_reentrant_checkpoint, post_accumulate_hooks, walk
 from gradhooks.buckets.buffer import GradientBuffer
 from gradhooks.buckets.layout import Bucket, Form, Layout, gradient_forms
 from gradhooks.buckets.shards import as_shards
@@ -23,13 +24,19 @@ from gradhooks.hooks.reduce_hooks import WrapperHook, find_wrapper_hook, run_las
 from gradhooks.plan import Plan
 from gradhooks.planning.planner import Planner
 from gradhooks.reducer.accumulators import Accumulators
-from gradhooks.reducer.backward_end import walk
 from gradhooks.reducer.bucket_reducer import BucketReducer
 from gradhooks.reducer.fast_paths import FastPaths
-from gradhooks.reducer.inventory import Inventory
 from gradhooks.reducer.readiness import Participant, Readiness
 from gradhooks.reducer.scatter.policy import ScatterPolicy
 from gradhooks.strategies import ParameterInfo
+
+
+class Inventory(Protocol):
+    """What a module holds."""
+
+    parameters: dict[str, torch.Tensor]
+    sparse: set[int]  # the ids of sparse embeddings' tables
+    large_tables: set[int]  # the ids of those that are worth splitting
 
 
 class ModuleReducer:

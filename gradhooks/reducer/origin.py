@@ -6,23 +6,15 @@ saliency map. It is taken for the latter if it stands at another point of the lo
 
 from collections.abc import Sequence
 
-from gradhooks.reducer.replica import Replica
-
 # The bits of an origin: it follows a forward of the wrapper; the module is in eval mode; it adds to gradients
 # that the optimizer has already used.
 _WRAPPER, _EVAL_MODE, _SPENT_GRADIENTS = 1, 2, 4
 _SIGNS = {_EVAL_MODE: "in eval mode", _SPENT_GRADIENTS: "between the optimizer's step and zero_grad()"}
 
 
-def origin_of(replica: Replica, spent_gradients: bool) -> int:
-    """At the start of a backward."""
-    wrapper = replica.wrapper
-    origin = _WRAPPER if replica.sync_pending else 0
-    if wrapper is not None and not wrapper.module.training:
-        origin |= _EVAL_MODE
-    if spent_gradients:
-        origin |= _SPENT_GRADIENTS
-    return origin
+def origin_of(follows_forward: bool, is_in_eval_mode: bool, has_spent_gradients: bool) -> int:
+    """Where in the loop a backward stands, as bits that ranks can compare."""
+    return follows_forward * _WRAPPER | is_in_eval_mode * _EVAL_MODE | has_spent_gradients * _SPENT_GRADIENTS
 
 
 def find_stray(origins: Sequence[int]) -> tuple[int, str] | None:

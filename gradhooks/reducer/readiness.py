@@ -11,7 +11,7 @@ from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks.buckets.layout import Batch, Bucket
 from gradhooks.comm.stream import CommStream, Stamp
 from gradhooks.hooks.reduce_hooks import Owner
-from gradhooks.reducer.quiet_hooks import QuietHooks
+from gradhooks.reducer.fast_hooks import FastHooks
 
 _NEVER = 1 << 29  # a count of awaited arrivals that holds a gradient back until backward ends
 _VARIED_MEMORY = 50  # passes for which a change in what is unused makes us ask the engine about everything
@@ -43,9 +43,9 @@ class Readiness:
         self._unpredictable: set[int] = set()  # they have come after the engine said that they would not
         self.may_come_in_parts = False  # a reentrant checkpoint has been seen
         self._held: list[int] = []  # back, in the coming pass
-        self._hooks = QuietHooks(len(parameters), self._arrive)
+        self._hooks = FastHooks(len(parameters), self._arrive)
         self._uncounted = self._hooks.uncounted
-        self._loud: set[int] = set()  # in the last pass they completed a batch, or did not come just once
+        self._full: set[int] = set()  # in the last pass they completed a batch, or did not come just once
         self.use([])
 
     @property
@@ -67,7 +67,7 @@ class Readiness:
         self._batch_sizes = [len(batch.numbers) for batch in self._batches]
         self._bucket_sizes = {bucket.index: len(bucket.batches) for bucket in queue}
         self._outside = [number for number, batch in enumerate(self._batch_of) if batch < 0]
-        self._steady = False  # the last two passes needed the same hooks to be loud
+        self._steady = False  # the last two passes needed the same hooks to be full
 
     def start(
         self, on_batch: Callable[[Batch, int], None], clock: Callable[[], Stamp] | None, in_backward: bool
@@ -87,14 +87,14 @@ class Readiness:
         self._waiting = self._expected.copy()
         self._counting = True
 
-    def hush(self, streams_are_known: Callable[[Sequence[int]], bool]) -> None:
-        """After `start`. Quiet hooks note neither the time nor the stream."""
-        if self._steady and not self._varied and not self._clock and streams_are_known(self._hooks.quiet):
-            self._hooks.hush()
+    def use_fast_hooks(self, streams_are_known: Callable[[Sequence[int]], bool]) -> None:
+        """After `start`. Fast hooks note neither the time nor the stream."""
+        if self._steady and not self._varied and not self._clock and streams_are_known(self._hooks.fast):
+            self._hooks.use_fast_hooks()
 
     def catch_up(self) -> None:
-        """Once autograd is done: count what has come since the last loud hook."""
-        self._hooks.wake()
+        """Once autograd is done: count what has come since the last full hook."""
+        self._hooks.use_full_hooks()
         if self._uncounted:
             self._arrive(*self._uncounted.popitem())
 
@@ -132,7 +132,7 @@ class Readiness:
     def stop(self, learn: bool) -> None:
         """With `learn`, expect of each gradient in the next pass what it did in this one."""
         self._counting, self._on_batch = False, _ignore
-        self._hooks.wake()
+        self._hooks.use_full_hooks()
         self._uncounted.clear()
         if not learn:
             self._steady = False
@@ -149,16 +149,16 @@ class Readiness:
                 self._unpredictable.add(number)
         changed = self._unused is not None and unused != self._unused
         self._varied, self._unused = _VARIED_MEMORY if changed else max(0, self._varied - 1), unused
-        loud = {*self._closers, *irregular}
+        full = {*self._closers, *irregular}
         if sum(self._parts) > len(self._parts):
-            loud.update(number for number, parts in enumerate(self._parts) if parts > 1)
-        if loud == self._loud and not self._steady:
-            self._hooks.keep_loud(loud)
-        self._steady, self._loud = loud == self._loud, loud
+            full.update(number for number, parts in enumerate(self._parts) if parts > 1)
+        if full == self._full and not self._steady:
+            self._hooks.choose_full_hooks(full)
+        self._steady, self._full = full == self._full, full
 
     @hidden_from_dynamo
     def _arrive(self, latest: int, parameter: object) -> None:
-        """A loud hook. It runs with cold caches, so it calls no Python function until a batch is complete."""
+        """A full hook. It runs with cold caches, so it calls no Python function until a batch is complete."""
         if not self._counting and not self._owner.begin():
             return
         stream = self._streams[latest]

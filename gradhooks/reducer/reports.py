@@ -12,7 +12,7 @@ from operator import and_, or_
 from typing import Annotated, Any, NamedTuple
 
 from gradhooks.comm.control import set_bits
-from gradhooks.health.nonfinite import merge_findings
+from gradhooks.observe.nonfinite import merge_findings
 from gradhooks.planning.planner import merge_loads
 
 Bits = str
@@ -106,6 +106,8 @@ class ModuleReport(NamedTuple):
     """The scattered gradients that some rank has read whole since the last backward."""
     fetched_by: Annotated[list[str], _lowest_if_any]
     """A line of the script that did so."""
+    begins_step: Annotated[int, max]
+    """1 if this pass begins a new step on some rank, and 0 if it adds to the gradients of the last."""
     norm_orders: Annotated[list[float], union]
     """Those of the norms that were asked for, and were not at hand."""
 

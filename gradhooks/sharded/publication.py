@@ -8,6 +8,8 @@ from functools import cache
 import torch
 
 from gradhooks._torch.cuda import relaxed_capture
+from gradhooks._torch.patches import Holder
+from gradhooks._torch.subclasses import assignments_to_data
 from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.transport import as_bytes
 from gradhooks.errors import UnsupportedError
@@ -28,6 +30,7 @@ class Publication:
         self.key: str | None = None
         self.is_touched = False  # one of its tensors has been edited, or has got a whole copy
         self._server = comm.state_server
+        self._patches = Holder(assignments_to_data)  # its tensors may outlive the wrapper
 
     def publish(self, key: str, shares: Mapping[str, torch.Tensor], devices: Iterable[torch.device]) -> None:
         """The shares are flat. The caller's streams on those devices may still be writing them."""

@@ -14,6 +14,7 @@ from gradhooks._torch import subclasses
 from gradhooks._torch.autograd import has_alias
 from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks._torch.ddp import map_tensors, plain_torch
+from gradhooks._torch.patches import Patch, patch
 from gradhooks.sharded.shortcuts import SHORTCUTS
 from gradhooks.sharded.split import owned_by
 from gradhooks.sharded.value import ShardedValue, fetch_to_host
@@ -114,7 +115,11 @@ for _name in (*_ADDRESSES, "share_memory_", "is_shared", "apply_", "map_", "map2
     setattr(ShardedTensor, _name, _on_whole(_name, hands_out_memory=True))
 for _name in ("__repr__", "__format__", "tolist"):
     setattr(ShardedTensor, _name, _on_whole(_name, hands_out_memory=False))
-subclasses.allow_foreach(ShardedTensor)
+
+
+@patch("clipping of sharded gradients")
+def foreach_operators(changes: Patch) -> None:
+    subclasses.allow_foreach(changes, ShardedTensor)
 
 
 def value_of(tensor: object) -> ShardedValue | None:

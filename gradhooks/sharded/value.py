@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from gradhooks._torch.ddp import plain_torch
-from gradhooks.health.checksum import checksums
+from gradhooks.comm.checksum import checksums
 from gradhooks.sharded.edits import UNEDITED, ZEROED, Edits
 from gradhooks.sharded.publication import Publication
 from gradhooks.sharded.split import Split

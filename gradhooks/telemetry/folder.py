@@ -8,6 +8,7 @@ import re
 import socket
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from gradhooks.errors import GradhooksError
 from gradhooks.telemetry.records import FORMAT
 
 MANIFEST, MEMBERSHIP = "run.json", "membership.jsonl"
+DRIVER = "driver.jsonl"
 _RANK_FILE = re.compile(r"rank-(0|[1-9][0-9]{0,8})\.jsonl")
 
 
@@ -69,6 +71,24 @@ def rank_files(folder: Path) -> dict[int, Path]:
     """The folder's rank files, in order of rank."""
     found = (_RANK_FILE.fullmatch(name) for name in os.listdir(folder))
     return dict(sorted((int(match[1]), folder / match[0]) for match in found if match))
+
+
+def steps_before(folder: Path, run_id: str, model: int) -> int:
+    """How many steps this wrapper made in the job's earlier attempts, by the lowest rank's file here."""
+    step_line = re.compile(rb'\{"kind":"step","model":%d,"step":(\d+),' % model)
+    first = made = 0
+    with suppress(OSError, StopIteration), open(next(iter(rank_files(folder).values())), "rb") as lines:
+        for line in lines:
+            if step := step_line.match(line):
+                made = first + int(step[1]) + 1
+            elif line.startswith((b'{"kind":"start"', b'{"kind":"model"')) and line.endswith(b"}\n"):
+                with suppress(ValueError):
+                    record = json.loads(line)
+                    if record.get("run_id") == run_id:
+                        break
+                    if record["kind"] == "start" or record.get("model") == model:
+                        first = record.get("first_step", made if record["kind"] == "start" else first)
+    return made
 
 
 def attempt() -> int:

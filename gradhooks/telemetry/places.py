@@ -7,17 +7,19 @@ import sysconfig
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-_LIBRARIES = (
-    sysconfig.get_path("stdlib"),
-    sysconfig.get_path("purelib"),
+_OURS = (
     str(Path(__file__).parents[1]) + os.sep,
     str(Path(__file__).parents[2] / "launch" / "entry.py"),  # in a checkout
     "<frozen ",  # as runpy and importlib are
 )
+_PACKAGE_FOLDERS = "site-packages", "dist-packages"
+# These packages only pass a collective on, so its call site is the code that called them.
+_PLUMBING = {"torch", "accelerate", "fabric", "lightning_fabric", "lightning_utilities", "torchmetrics"}
 # By a part of a file's path. Of those on a stack, the first here counts.
 _KINDS = {
     "/torch/utils/data/": "data_loader",
@@ -30,8 +32,8 @@ _KINDS = {
     "/torch/amp/": "model",
     "/torch/optim/": "model",
 }
-_looking = threading.Lock()
-# Or a data loader's worker might start in mid-look, and never collect garbage.
+_looking = threading.RLock()  # a finalizer may read the stacks while this thread is about to
+# Or a data loader's worker might start while the collector is off, and never collect garbage.
 os.register_at_fork(
     before=_looking.acquire, after_in_parent=_looking.release, after_in_child=_looking.release
 )
@@ -43,8 +45,8 @@ class Place(NamedTuple):
 
 
 @contextmanager
-def stack_of(thread: int) -> Iterator[FrameType | None]:
-    """Another thread's innermost frame, which may be read inside the block only.
+def stacks() -> Iterator[dict[int, FrameType]]:
+    """Each thread's innermost frame, which may be read inside the block only.
 
     Python 3.11 can collect garbage while it makes a frame's object, and a collection lets other threads run.
     One of them may then wait for ever for the interpreter's list of threads (CPython issue 106883), or leave
@@ -54,10 +56,16 @@ def stack_of(thread: int) -> Iterator[FrameType | None]:
         if pauses := sys.version_info < (3, 12) and gc.isenabled():
             gc.disable()
         try:
-            yield sys._current_frames().get(thread)
+            yield sys._current_frames()
         finally:
             if pauses:
                 gc.enable()
+
+
+@contextmanager
+def stack_of(thread: int) -> Iterator[FrameType | None]:
+    with stacks() as innermost:
+        yield innermost.get(thread)
 
 
 def frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -68,14 +76,47 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def is_library(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_LIBRARIES)
+    return _is_library(frame.f_code.co_filename)
 
 
-def users_line(innermost: FrameType | None) -> str:
-    frame = next((each for each in frames(innermost) if not is_library(each)), None)
+def line_of(frame: FrameType | None) -> str:
     if frame is None:
         return "library code"
     return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+
+
+def users_line(innermost: FrameType | None) -> str:
+    return line_of(next((each for each in frames(innermost) if not is_library(each)), None))
+
+
+def call_site(frame: FrameType | None) -> str:
+    """The line that asked for a collective. Unlike `users_line`, it may be in a library's trainer."""
+    while frame is not None and _is_plumbing(frame.f_code.co_filename):
+        frame = frame.f_back
+    return line_of(frame)
+
+
+@cache
+def _is_library(file: str) -> bool:
+    is_installed = any(part in _PACKAGE_FOLDERS for part in Path(file).parts)
+    return is_installed or file.startswith((*_OURS, sysconfig.get_path("stdlib") + os.sep, *_beside_torch()))
+
+
+@cache
+def _is_plumbing(file: str) -> bool:
+    parts = Path(file).parts
+    is_standard = not any(part in _PACKAGE_FOLDERS for part in parts) and not file.startswith(_beside_torch())
+    return _is_library(file) and (is_standard or file.startswith(_OURS) or not _PLUMBING.isdisjoint(parts))
+
+
+def _beside_torch() -> tuple[str, ...]:
+    """torch may be in any folder, as after `pip install --target`, and other libraries are then there too."""
+    torch, script = (getattr(sys.modules.get(name), "__file__", None) for name in ("torch", "__main__"))
+    if torch is None:
+        return ()
+    package = Path(torch).parent
+    holds_script = script is None or package.parent in Path(script).absolute().parents
+    return (str(package if holds_script else package.parent) + os.sep,)
 
 
 def place_of(innermost: FrameType | None) -> Place:

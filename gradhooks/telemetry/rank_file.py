@@ -41,6 +41,7 @@ class RankFile:
         self.path = path
         self.run_id = start["run_id"]
         self.dropped: Counter[str] = Counter()
+        self.has_ended = False  # the error that ends the process is on record
         self._steps = 0
         self._spent: Counter[str] = Counter()
         self._owed = [encoding.line(start)]  # lines that later ones depend on, kept until they are written
@@ -84,10 +85,11 @@ class RankFile:
         return line if self._spend(allowance, len(line)) else ""
 
     def _encode_step(self, record: Mapping[str, Any]) -> str:
-        """A step is always written, and its bucket timings and places while their allowances last."""
+        """A step is always written, and its bucket timings and lines of code while their allowances last."""
         self._steps += 1 + (record["skipped"]["steps"] if "skipped" in record else 0)
-        if "places" in record and not self._spend("places", len(encoding.line({"places": record["places"]}))):
-            record = {name: value for name, value in record.items() if name != "places"}
+        code = {name: record[name] for name in ("places", "sites") if name in record}
+        if code and not self._spend("places", len(encoding.line(code))):
+            record = {name: value for name, value in record.items() if name not in code}
         bare = encoding.step_line({**record, "buckets": []})
         whole = encoding.step_line(record) if record["buckets"] else bare
         return whole if self._spend("buckets", len(whole) - len(bare)) else bare

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from gradhooks.config.schema import TelemetryConfig
+from gradhooks.errors import RankLostError, StallError, UnevenInputsError, ending_error
 from gradhooks.telemetry import folder
 from gradhooks.telemetry.rank_file import RankFile, log, warn_unwritable
 from gradhooks.telemetry.records import StartRecord, StepRecord
@@ -23,6 +24,8 @@ GENERATION_VARIABLE = "GRADHOOKS_ELASTIC_GENERATION"
 JOINING_VARIABLE = "GRADHOOKS_ELASTIC_JOINING"
 """Set in a process that has yet to join an elastic job. It has no rank, and so no file."""
 
+_LONGEST_ERROR = 2000  # characters
+_RECORDED_ERRORS = RankLostError, StallError, UnevenInputsError
 # A file is open, by the folder's name as given and the rank, for as long as a recorder uses it.
 _files: weakref.WeakValueDictionary[tuple[Path, int], RankFile] = weakref.WeakValueDictionary()
 _samplers: weakref.WeakSet[Sampler] = weakref.WeakSet()
@@ -92,7 +95,7 @@ def emit_all(record: Mapping[str, Any]) -> None:
 
 
 def flush_all() -> None:
-    """Flush every recorder of this process. Also runs at exit."""
+    """Flush every recorder of this process."""
     if _writer.cache_info().currsize:
         _release_samplers()
         _writer().flush()
@@ -105,6 +108,23 @@ def stop_writer() -> None:
         _writer().stop()
 
 
+def _at_exit() -> None:
+    record_ending_error()
+    flush_all()
+
+
+def record_ending_error() -> None:
+    """Record the exception that ends this process. The watchdog has recorded its own errors already."""
+    error = ending_error()
+    if isinstance(error, Exception) and not isinstance(error, _RECORDED_ERRORS):
+        for (_, rank), file in list(_files.items()):
+            message = f"rank {rank} failed with {type(error).__name__}: {error}"[:_LONGEST_ERROR]
+            event = {"kind": "event", "time": time.time(), "level": "error", "message": message}
+            if not file.has_ended:
+                file.has_ended = True
+                _writer().put(file, event | {"ranks": [rank]})
+
+
 def _release_samplers() -> None:
     for sampler in _samplers.copy():
         sampler.release()
@@ -112,9 +132,9 @@ def _release_samplers() -> None:
 
 @cache
 def _writer() -> Writer:
-    atexit.register(flush_all)
+    atexit.register(_at_exit)
     # A child that multiprocessing forked skips atexit, and runs these.
-    multiprocessing.util.Finalize(None, flush_all, exitpriority=0)
+    multiprocessing.util.Finalize(None, _at_exit, exitpriority=0)
     return Writer()
 
 

@@ -4,6 +4,8 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 FORMAT = 1
 """The run folder's version. New kinds of record and new fields do not change it."""
+THE_LOSS = "the loss"
+"""What a watched job's `nonfinite` record has in place of a parameter's name."""
 
 
 class StartRecord(TypedDict):
@@ -31,6 +33,9 @@ class ModelRecord(TypedDict):
     device: str
     transport: str  # what carries the buckets: nccl, tcp, gloo, shared_memory, or shared_memory+tcp or +gloo
     config: dict[str, Any]
+    first_step: NotRequired[int]  # the job's own number for this attempt's step 0, if it is not 0
+    watched: NotRequired[Literal["ddp", "fsdp2", "other"]]  # what reduces a watched job's gradients
+    copies_back: NotRequired[bool]  # a watched DDP copies each mean from its bucket into `.grad`
 
 
 class PlannedBucket(TypedDict):
@@ -113,7 +118,7 @@ class Skipped(TypedDict):
 
 
 class StepRecord(TypedDict):
-    """One synchronised backward. Times are ms after `time`, on the device's clock under CUDA."""
+    """One optimizer step. Times are ms after `time`, on the device's clock under CUDA."""
 
     kind: Literal["step"]
     model: int
@@ -135,6 +140,10 @@ class StepRecord(TypedDict):
     optimizer_ms: NotRequired[float]
     collective_ms: NotRequired[list[float]]  # in the user's own: before forward, in forward, in backward
     gather_ms: NotRequired[list[float]]  # waiting for a sharded optimizer's weights, in the same places
+    reduction_ms: NotRequired[list[float]]  # waiting for earlier passes' reductions or FSDP2's, likewise
+    no_grad_ms: NotRequired[float]  # in a model's passes under no_grad, between a backward and a forward
+    sites: NotRequired[dict[str, list[float]]]  # the costliest of the script's collectives: calls and ms
+    passes: NotRequired[int]  # how many timed backward passes the step had, if more than one
     gc_ms: NotRequired[float]  # in Python's collector
     places: NotRequired[dict[str, list[str]]]  # by phase, the `Place` where the rank was seen most
     skipped: NotRequired[Skipped]  # added by the recorder
@@ -159,6 +168,8 @@ class EventRecord(TypedDict):
     level: Literal["warning", "error"]
     message: str
     ranks: list[int]  # the ranks at fault, if known
+    stuck: NotRequired[bool]  # this is a warning of a long wait
+    attempt: NotRequired[int]  # in the launcher's own file
 
 
 class Mover(TypedDict):

@@ -38,7 +38,7 @@ class Sampler:
 
     def add(self, record: StepRecord) -> None:
         held, self._held = self._held, None
-        if held is not None:
+        if held is not None and held["step"] < record["step"]:  # or else this record replaces it
             self._steps += 1
             self._step_ms += held["end"]
             self._exposed_ms += exposed_ms(held)

@@ -15,16 +15,18 @@ MEANS = ("mean_step_ms", "input_ms", "optimizer_ms", "collective_ms", "gather_ms
 
 def exposed_ms(record: StepRecord) -> float:
     """All of communication that backward did not hide: the waiting, and the CPU that it took."""
-    return record["exposed_ms"] + record["forward_wait"] + record.get("contention_ms", 0.0)
+    waited = record["exposed_ms"] + record["forward_wait"] + sum(record.get("reduction_ms", ()))
+    return waited + record.get("contention_ms", 0.0)
 
 
 def phases(record: StepRecord) -> tuple[float, float, float, float, float]:
     """A step's length, and the four parts that add up to it, in the order of `PHASES`."""
+    before, in_forward, in_backward = record.get("reduction_ms", (0.0, 0.0, 0.0))
     return (
         record["end"],
-        record["forward_start"],
-        record["backward_start"] - record["forward_start"] - record["forward_wait"],
-        record["backward_end"] - record["backward_start"] - record.get("contention_ms", 0.0),
+        record["forward_start"] - before,
+        record["backward_start"] - record["forward_start"] - record["forward_wait"] - in_forward,
+        record["backward_end"] - record["backward_start"] - record.get("contention_ms", 0.0) - in_backward,
         exposed_ms(record),
     )
 
@@ -43,10 +45,14 @@ class Stats:
         self._settled: deque[tuple[float, ...]] = deque(maxlen=WINDOW)
         self._recent: deque[tuple[float, ...]] = deque(maxlen=WINDOW)
         self._buckets: list[BucketTiming] = []  # of the latest step that timed them
-        self._extra_bytes = 0
+        self._extra_bytes, self._latest = 0, -1
 
     def add(self, record: StepRecord) -> None:
+        """A record with several passes replaces the earlier records of its step, and of later steps."""
         times, averaged = phases(record), _averaged(record)
+        if "passes" in record:
+            self._forget(self._latest + 1 - record["step"])
+        self._latest = record["step"]
         self._buckets, self._extra_bytes = record["buckets"] or self._buckets, record["extra_bytes"]
         self._recent.append(times)
         if self.steps <= START_UP_STEPS:
@@ -57,6 +63,13 @@ class Stats:
         self.steps += 1
         self.total_step_ms += times[0]
         self.total_exposed_ms += times[-1]
+
+    def _forget(self, steps: int) -> None:
+        """The totals stay as they are, since a counter must not go down. This is rare."""
+        self.steps -= min(max(steps, 0), self.steps)
+        for window in (self._recent, self._settled):
+            for _ in range(min(steps, len(window))):
+                window.pop()
 
     def add_nonfinite(self, overflow: bool) -> bool:
         """False for what only follows from an earlier fault."""

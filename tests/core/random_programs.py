@@ -19,9 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import gradhooks
+from gradhooks.reducer.fast_hooks import FastHooks
 from gradhooks.reducer.fast_paths.early_product.tap import ProductTap
 from gradhooks.reducer.fast_paths.embedding import Table
-from gradhooks.reducer.quiet_hooks import QuietHooks
 from tests.core.compact import always_compact
 from tests.core.oracle import WIDE, allowing_tcp, assert_gradients, inner, no_sync, seeded
 from tests.core.test_embedding_split import SLOW_LINK, measuring, split_from_the_start
@@ -254,7 +254,7 @@ def job(rank, world, device, seed, scatters):
         stack.enter_context(measuring(SLOW_LINK))
         if seed % 5 == 3:  # where nearly every gradient needs a repair
             stack.enter_context(always_compact(random.Random(seed).choice(["bfloat16", "float16"])))
-        if seed % 4 == 2:  # so that hooks fall quiet again within each routine
+        if seed % 4 == 2:  # so that the fast hooks are used again within each routine
             stack.enter_context(mock.patch("gradhooks.reducer.readiness._VARIED_MEMORY", 1))
         if scatters:  # although each step reads every gradient
             config = config | {"optimizer": {"shard": True}}
@@ -281,7 +281,7 @@ def job(rank, world, device, seed, scatters):
 def jobs(rank, world, device, seeds, scatters=False):
     """How often each fast path acted."""
     paths = [(Table, "took_dense_part"), (Table, "rows_to_send"), (ProductTap, "_multiply")]
-    paths += [(QuietHooks, "hush")]
+    paths += [(FastHooks, "use_fast_hooks")]
     counts = dict.fromkeys((name for _, name in paths), 0)
 
     def counted(name, method):

@@ -22,7 +22,7 @@ from gradhooks.comm.control import ControlPlane
 from gradhooks.comm.exchange import Traffic
 from gradhooks.comm.waits import Waits
 from gradhooks.errors import Members
-from gradhooks.health.heartbeat import Heartbeat
+from gradhooks.observe.watchdog.heartbeat import Heartbeat
 from gradhooks.reducer.reports import ModuleReport, RankReport, from_bits, merge_reports, to_bits
 from tests.core.oracle import SMALL_BUCKETS, batch, mlp
 from tests.core.test_faults import _signal_in_backward, train

@@ -1,4 +1,4 @@
-"""On a torch that lacks a private name, a fast path stands back, and anything else says what is wrong."""
+"""On a torch that lacks a private name, a fast path falls back, and anything else says what is wrong."""
 
 import importlib
 import pkgutil

@@ -13,7 +13,7 @@ from torch import nn
 
 import gradhooks
 from gradhooks.reducer.launch_queue import LaunchQueue
-from gradhooks.reducer.schedule import Schedule
+from gradhooks.replica.schedule import Schedule
 from tests.core.oracle import (
     SMALL_BUCKETS,
     Net,

@@ -7,7 +7,7 @@ from tests.core.random_programs import jobs
 
 def test_random_programs_give_the_mean_and_reach_every_fast_path(run_on, device):
     for counts in run_on(2, jobs, range(16 if device == "cpu" else 6), timeout=300):
-        assert counts["took_dense_part"] and counts["rows_to_send"] and counts["hush"]
+        assert counts["took_dense_part"] and counts["rows_to_send"] and counts["use_fast_hooks"]
         assert counts["_multiply"] or device == "cuda"
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import gradhooks
-from gradhooks.health.checksum import checksums
+from gradhooks.comm.checksum import checksums
 from tests.core.oracle import batch, mlp, seeded
 from tests.ranks import Ranks, gpu_env
 
@@ -61,7 +61,7 @@ def _rounding(rank, world, device):
     weight = model.module[2].weight.data
     if rank:
         weight.copy_(weight.nextafter(weight + 1))
-    with mock.patch("gradhooks.health.drift.report") as report:
+    with mock.patch("gradhooks.replica.drift.report") as report:
         _train(model, rank, device, 30, torch.optim.SGD(model.parameters(), 0.01))
         warnings = [call.args[1] for call in report.call_args_list]
         model.check_weights()
@@ -186,7 +186,7 @@ def _end_a_job(rank, world, device, what):
         parameter.data.mul_(0.9)
     if what.endswith("deleted"):
         del model, optimizer
-    with mock.patch("gradhooks.health.final_check._PEERS_SECONDS", 60):  # however busy the machine is
+    with mock.patch("gradhooks.replica.final_check._PEERS_SECONDS", 60):  # however busy the machine is
         destroy_process_group()
 
 

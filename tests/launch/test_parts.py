@@ -27,7 +27,8 @@ def ranks_in(tmp_path):
     def rank(code, number=0, wait=True):
         (script := tmp_path / f"{number}.py").write_text(f"import os, sys, time, signal\n{code}")
         env = {"RANK": str(number), "TORCHELASTIC_ERROR_FILE": str(tmp_path / f"{number}.json")}
-        command = [sys.executable, "-uX", "faulthandler", Path(output.__file__).with_name("entry.py"), script]
+        command = [sys.executable, "-uX", "faulthandler", Path(output.__file__).with_name("entry.py")]
+        command += ["plain", script]
         started = Rank(number, guard, "host", command, env, tmp_path)
         if wait:
             until(lambda: started.exit)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import gradhooks
-from gradhooks.health.heartbeat import locate
-from gradhooks.reducer import loop
+from gradhooks.observe import loop
+from gradhooks.observe.watchdog.heartbeat import locate
 from gradhooks.telemetry.places import stack_of, users_line
 from tests.ranks import Ranks
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from gradhooks.comm import descriptors
 from gradhooks.comm.cpu import arena
+from gradhooks.comm.cpu.peers import Peers
 from gradhooks.comm.cpu.shared_memory import Host, SharedMemory
 from gradhooks.comm.cpu.tcp.bootstrap import TcpBootstrap
 from gradhooks.comm.cpu.tcp.transport import Tcp
@@ -14,9 +14,6 @@ from gradhooks.comm.stream import Channel
 from gradhooks.comm.transport import Transport
 from gradhooks.errors import ConfigError
 from gradhooks.telemetry.events import report
-
-if TYPE_CHECKING:
-    from gradhooks.comm.communicator import Communicator
 
 _THREADS = 2  # while one transfer waits for a reply or a core, the other keeps the link busy
 _INBOX_SHARE = 0.023  # of the largest model's gradients for each thread, so that both take under 5%
@@ -27,7 +24,7 @@ _SMALL_BROADCAST_BYTES = 256 << 10
 class CpuChannels:
     """Each transport takes a descriptor for every peer, so it is connected only once something needs it."""
 
-    def __init__(self, comm: "Communicator") -> None:
+    def __init__(self, comm: Peers) -> None:
         self._comm, self._tcp = comm, TcpBootstrap(comm)
         self._neighbours = next(ranks for ranks in comm.hosts if comm.rank in ranks)
         shortage = comm.world > 1 and self._first_problem(

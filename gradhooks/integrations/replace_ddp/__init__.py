@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn.parallel.distributed import DistributedDataParallel
 
+from gradhooks._torch.patches import Holder, Patch, patch
 from gradhooks.config import load
 from gradhooks.handle import Handle
 from gradhooks.integrations import ConfigSource
@@ -41,6 +42,13 @@ class Replacement(Handle):
 
 
 _requests: list[_Request] = []
+# Python cannot take a `__new__` back off a class. So ours stays, and is idle while there is no request.
+_for_good = Holder()
+
+
+@patch("replace_ddp")
+def _construction_of_ddp(changes: Patch) -> None:
+    changes.wrap(DistributedDataParallel, "__new__", lambda _: staticmethod(_new))
 
 
 def replace_ddp(
@@ -52,8 +60,7 @@ def replace_ddp(
     """
     if config is not None:
         load(config)  # a mistake is reported here, and not from deep inside a framework
-    # It stays for good, idle without a request: Python cannot take a `__new__` back off a class.
-    DistributedDataParallel.__new__ = staticmethod(_new)  # type: ignore[method-assign,assignment]
+    _for_good.hold(_construction_of_ddp)
     _requests.append(request := _Request(config, announce, on_wrapper))
     return Replacement(request)
 

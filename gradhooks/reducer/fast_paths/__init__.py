@@ -11,12 +11,12 @@ import torch
 from torch.autograd.graph import Node
 
 from gradhooks._torch import autograd, products
+from gradhooks._torch.autograd import walk
 from gradhooks.buckets.layout import Bucket
 from gradhooks.buckets.packing import Packer
 from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.stream import Stamp
 from gradhooks.config import Config
-from gradhooks.reducer.backward_end import walk
 from gradhooks.reducer.fast_paths.early_product.chunked import ChunkedAllReduce
 from gradhooks.reducer.fast_paths.early_product.tap import ProductTap
 from gradhooks.reducer.fast_paths.embedding import OwnHook, Table, is_large_table
@@ -95,7 +95,7 @@ class FastPaths:
             if count:
                 yield table.number, *table.rows_to_send(count)
 
-    def stays_home(self, number: int) -> bool:
+    def is_not_sent(self, number: int) -> bool:
         """Whether this gradient has a slot that no bucket sends."""
         return number in self._home
 

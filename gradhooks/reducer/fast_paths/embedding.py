@@ -18,13 +18,13 @@ from gradhooks.buckets.layout import Bucket, Kind, gradient_form
 from gradhooks.buckets.packing import Packer
 from gradhooks.comm.stream import Stamp
 from gradhooks.reducer.readiness import Readiness
+from gradhooks.strategies.cost import SMALLEST_TABLE_BYTES
 
 Grads = tuple[torch.Tensor | None, ...]
-_SMALLEST_BYTES = 1 << 20  # a smaller table is never worth splitting
 
 
 class OwnHook(partial[Grads | None]):
-    """Marks a node's hook as ours. Any other may expect the gradient, so a fast path stands back."""
+    """Marks a node's hook as ours. Any other may expect the gradient, so a fast path falls back."""
 
 
 def is_watched(node: Node) -> bool:
@@ -50,7 +50,12 @@ def is_large_table(module: torch.nn.Module) -> bool:
     if not isinstance(module, torch.nn.Embedding) or module.sparse:
         return False
     weight = autograd.module_tables(module)[0].get("weight")
-    if weight is None or dtensor.is_dtensor(weight) or weight.dim() != 2 or weight.nbytes < _SMALLEST_BYTES:
+    if (
+        weight is None
+        or dtensor.is_dtensor(weight)
+        or weight.dim() != 2
+        or weight.nbytes < SMALLEST_TABLE_BYTES
+    ):
         return False
     own_dtype = not weight.requires_grad or weight.grad_dtype == weight.dtype
     return own_dtype and weight.dtype in (torch.float32, torch.float64)

@@ -19,7 +19,7 @@ from gradhooks._torch.autograd import in_backward
 from gradhooks.buckets.layout import Bucket, Form
 from gradhooks.codecs import Codec
 from gradhooks.comm.communicator import Communicator
-from gradhooks.health.scaler import has_scaled_a_loss
+from gradhooks.observe.scaler import has_scaled_a_loss
 from gradhooks.reducer.scatter.parcel import ParcelLayout
 from gradhooks.sharded.publication import Publication
 from gradhooks.sharded.split import split_evenly

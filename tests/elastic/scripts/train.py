@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gradhooks
 from gradhooks import elastic
-from gradhooks.reducer.group import GroupReducer
+from gradhooks.replica.group import GroupReducer
 
 SIZE, BATCH = 98, 12  # so an epoch's last batch has two samples
 OVERFLOWS = 5  # with --scaler, this sample's gradient is infinite

@@ -4,26 +4,24 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gradhooks.comm import descriptors
 from gradhooks.comm.addresses import LOOPBACK, choose_interface, own_address
 from gradhooks.comm.cpu.arena import Arena
+from gradhooks.comm.cpu.peers import Peers
 from gradhooks.comm.cpu.tcp.congestion import stop_pacing
 from gradhooks.comm.cpu.tcp.transport import Tcp
 from gradhooks.comm.handshake import Handshake, PeerAddress
 from gradhooks.comm.sockets import Mesh
 from gradhooks.telemetry.events import report
 
-if TYPE_CHECKING:
-    from gradhooks.comm.communicator import Communicator
-
 MOST_RANKS = 8  # each talks to every other; beyond this, Gloo's rings and trees take over
 _CONNECT_SECONDS = 5.0
 
 
 class TcpBootstrap:
-    def __init__(self, comm: "Communicator") -> None:
+    def __init__(self, comm: Peers) -> None:
         self._comm = comm
         self._given_up = False
 

@@ -1,0 +1,114 @@
+"""What counts as one step: all backward passes up to an update of the weights.
+
+A script that accumulates gradients counts its optimizer's steps, and so do an elastic job's driver and the
+script's own log. Our messages and records use the same numbers.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, cast
+
+import torch
+
+from gradhooks.telemetry.records import StepRecord
+
+_MOST_SITES = 4
+_MOST_PASSES = 1024  # a step ends after so many, in case its optimizer can no longer be seen
+_PATIENCE = 16  # steps of other optimizers, after which the one that we count is taken to have retired
+_WAITS = "collective_ms", "gather_ms", "reduction_ms"
+_SUMS = "forward_wait", "input_ms", "optimizer_ms", "no_grad_ms", "gc_ms"
+_MOMENTS = "forward_end", "backward_start", "backward_end", "end"
+
+
+class StepCounter:
+    """Numbers the steps of one wrapper, or of a watched job, from 0.
+
+    A step ends when the optimizer steps. If there are several optimizers, the first one counts. A step also
+    ends if its gradients are cleared with no update, as when a GradScaler skips it. Until an optimizer has
+    been seen there may be none, so each pass is a step, and the count is corrected at the first update.
+    """
+
+    def __init__(self) -> None:
+        self.number = -1  # of the step that the latest pass belongs to
+        self._numbers: deque[int] = deque(maxlen=4096)  # the same for each of the latest passes
+        self._passes = self._passes_in_step = 0
+        self._optimizer: weakref.ref[Any] | None = None
+        self._others_steps = 0  # since that optimizer's last
+        self._has_ended, self._was_updated = True, False
+        self._discarded = 0  # steps that ended with no update
+        self._probe: weakref.ref[torch.Tensor] | None = None  # it had a gradient after the latest pass
+
+    @property
+    def begins_step(self) -> bool:
+        """Whether the next pass begins a step, as far as this rank can tell."""
+        return self._has_ended or self._optimizer is None or self._passes_in_step >= _MOST_PASSES
+
+    @property
+    def upcoming(self) -> int:
+        """The number of the step that the next pass belongs to, which is also how many steps are complete."""
+        return self.number + self.begins_step
+
+    def number_of(self, backward: int) -> int:
+        """The step that a recent pass belonged to. `backward` counts the passes from 0."""
+        behind = self._passes - backward
+        return self._numbers[-min(behind, len(self._numbers))] if behind > 0 else self.upcoming
+
+    def check_gradients(self) -> None:
+        """Call this before a forward or a backward."""
+        probe = self._probe() if self._probe else None
+        if not self._has_ended and not self._was_updated and probe is not None and probe.grad is None:
+            self._has_ended, self._discarded = True, self._discarded + 1
+
+    def pass_ended(self, begins_step: bool, parameters: Callable[[], Iterable[torch.Tensor]]) -> int:
+        """Returns the pass's step. `begins_step` is what the ranks have agreed on."""
+        self.number += begins_step or self.number < 0
+        self._passes, self._passes_in_step = self._passes + 1, 1 if begins_step else self._passes_in_step + 1
+        self._numbers.append(self.number)
+        self._has_ended = self._was_updated = False
+        probe = self._probe() if self._probe else None
+        if probe is None or probe.grad is None:
+            probe = next((each for each in parameters() if each.is_leaf and each.grad is not None), None)
+            self._probe = None if probe is None else weakref.ref(probe)
+        return self.number
+
+    def optimizer_stepped(self, optimizer: object) -> None:
+        self._was_updated = True
+        if self._optimizer is None:
+            self.number = min(self.number, self._discarded)
+        elif self._optimizer() not in (optimizer, None) and self._others_steps < _PATIENCE:
+            self._others_steps += 1
+            return
+        self._optimizer, self._others_steps, self._has_ended = weakref.ref(optimizer), 0, True
+
+
+def costliest_sites(calls: Iterable[tuple[str, float, float]]) -> dict[str, list[float]]:
+    """Add up the calls and the ms of each site, and keep the few that took longest."""
+    totals: dict[str, list[float]] = {}
+    for site, count, ms in calls:
+        earlier = totals.get(site, (0, 0.0))
+        totals[site] = [earlier[0] + count, round(earlier[1] + ms, 3)]
+    return dict(sorted(totals.items(), key=lambda item: -item[1][1])[:_MOST_SITES])
+
+
+def fold(earlier: StepRecord, later: StepRecord) -> StepRecord:
+    """One record for two passes of a step. The earlier pass counts as part of the step's forward."""
+    first, second = cast(dict[str, Any], earlier), cast(dict[str, Any], later)
+    shift = earlier["end"]
+    both = second | {name: second[name] + shift for name in _MOMENTS}
+    both |= {name: first[name] + second.get(name, 0.0) for name in _SUMS if name in first}
+    both |= {name: first[name] for name in ("time", "forward_start")} | {"passes": first.get("passes", 1) + 1}
+    for name in _WAITS:
+        one, other = (each.get(name, (0.0, 0.0, 0.0)) for each in (first, second))
+        reduced = first["exposed_ms"] + first.get("contention_ms", 0.0) if name == "reduction_ms" else 0.0
+        waits = [one[0] + other[0], one[1] + one[2] + reduced + other[1], other[2]]
+        both |= {name: [round(ms, 3) for ms in waits]} if any(waits) else {}
+    both["buckets"] = [
+        each | {moment: each[moment] + shift for moment in ("ready", "launched", "started", "finished")}
+        for each in second["buckets"]
+    ]
+    if places := first.get("places"):
+        both["places"] = second.get("places", {}) | places
+    if sites := [(site, *cost) for each in (first, second) for site, cost in each.get("sites", {}).items()]:
+        both["sites"] = costliest_sites(sites)
+    return cast(StepRecord, both)
