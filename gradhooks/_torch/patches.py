@@ -8,6 +8,7 @@ so it stays until theirs is gone. Every wrapper must therefore do no harm while 
 """
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -167,6 +168,7 @@ def _let_go_of(held: list[Patch]) -> None:
 
 def _is_any_thread_running_hooks() -> bool:
     with stacks() as innermost:
+        innermost[threading.get_ident()] = sys._getframe()
         return any(
             frame.f_code.co_qualname in _HOOK_LOOPS for each in innermost.values() for frame in frames(each)
         )

@@ -28,6 +28,7 @@ _KINDS = {
     "/torch/distributed/checkpoint/": "checkpoint",
     "/safetensors/": "checkpoint",
     "/torch/nn/modules/module.py": "model",
+    "/torch/_dynamo/eval_frame.py": "model",
     "/torch/nn/utils/": "model",
     "/torch/amp/": "model",
     "/torch/optim/": "model",

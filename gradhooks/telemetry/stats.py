@@ -48,10 +48,9 @@ class Stats:
         self._extra_bytes, self._latest = 0, -1
 
     def add(self, record: StepRecord) -> None:
-        """A record with several passes replaces the earlier records of its step, and of later steps."""
+        """A record replaces any earlier records of its own step, and of later steps."""
         times, averaged = phases(record), _averaged(record)
-        if "passes" in record:
-            self._forget(self._latest + 1 - record["step"])
+        self._forget(self._latest + 1 - record["step"])
         self._latest = record["step"]
         self._buckets, self._extra_bytes = record["buckets"] or self._buckets, record["extra_bytes"]
         self._recent.append(times)
@@ -65,7 +64,7 @@ class Stats:
         self.total_exposed_ms += times[-1]
 
     def _forget(self, steps: int) -> None:
-        """The totals stay as they are, since a counter must not go down. This is rare."""
+        """The totals stay as they are, since a counter must not go down."""
         self.steps -= min(max(steps, 0), self.steps)
         for window in (self._recent, self._settled):
             for _ in range(min(steps, len(window))):

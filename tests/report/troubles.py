@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,9 +19,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
-import gradhooks
 from gradhooks.bench import link
-from gradhooks.telemetry import flush_all
+from tests.observe.support import after_backward, observed
 
 
 class Truth(NamedTuple):
@@ -46,6 +46,9 @@ TROUBLES = {
     "uneven lengths": Truth("uneven"),
     "NaN input": Truth("nonfinite", (1,)),
     "slow link": Truth("communication"),
+    "validation": Truth("healthy"),
+    "validation on one rank": Truth("healthy"),
+    "passes without gradients": Truth("healthy"),
 }
 NAN_STEP = 12
 
@@ -59,7 +62,8 @@ class Net(nn.Module):
     def forward(self, x):
         hidden = self.first(x) * self.scale
         self.at("forward")
-        hidden.register_hook(lambda _: self.at("backward"))
+        if hidden.requires_grad:
+            hidden.register_hook(lambda _: self.at("backward"))
         return self.last(hidden)
 
 
@@ -106,10 +110,10 @@ class Garbage:
         time.sleep(self.seconds)
 
 
-def train(rank, world, device, folder, trouble, unit=0.03, steps=36, work=time.sleep):
-    """Forward and backward take `work(unit)` each.
+def train(rank, world, device, folder, trouble, unit=0.03, steps=36, work=time.sleep, kind="gradhooks"):
+    """Forward and backward take `work(unit)` each. `kind` says what wraps the model.
 
-    Returns `stats()`, by the clock the mean step's ms, and each step's seconds: all, and those planted here.
+    Returns our wrapper's `stats()`, by the clock the mean step's ms, and each step's seconds: all, and those planted here.
     """
     chance, step = random.Random(rank), 0
     ends, planted = [], [0.0] * (steps + 1)
@@ -126,6 +130,7 @@ def train(rank, world, device, folder, trouble, unit=0.03, steps=36, work=time.s
             "all ranks save": ("save", 8 * (step % 6 == 5)),
             "one rank pauses": ("backward", 5 * (rank == 1 and step % 4 == 3)),
             "one rank saves, then a barrier": ("save", 5 * (rank == 0 and step % 4 == 3)),
+            "validation": ("save", 0.5 * (step % 24 == 23)),
             "slow rank": ("forward", 1.5 * (rank == 1)),
             "slow optimizer, then an all-reduce": ("optimizer", 1.5 * (rank == 1)),
         }
@@ -141,36 +146,44 @@ def train(rank, world, device, folder, trouble, unit=0.03, steps=36, work=time.s
         if seconds := delay(where):
             time.sleep(seconds)
 
-    config = {"telemetry": {"dir": str(folder)}}
     net = Net(at, width=4096 if trouble == "slow link" else 16)
-    model = gradhooks.DataParallel(net.to(device), config=config)
-    optimizer, batches = Optimizer(model.parameters(), at), iter(DataLoader(Batches(at)))
-    lengths = [0.2 + 1.6 * n / (steps - 1) for n in range(steps)]
-    chance.shuffle(lengths)
-    for step in range(steps):
-        length = lengths[step] if trouble == "uneven lengths" else 1
-        at("loop")
-        if seconds := delay("save"):
-            torch.save(SlowToSave(seconds), io.BytesIO())
-        if seconds := delay("collector"):
-            Garbage(seconds)
-            gc.collect(1)
-        if "barrier" in trouble:
-            dist.barrier()
-        if "all-reduce" in trouble:
-            dist.all_reduce(torch.ones(1, device=device))
-        if "accumulating" in trouble:
-            length = 0.5
-            with model.no_sync():
-                model(next(batches).to(device)).sum().backward()
-        factor = math.nan if (trouble, rank, step) == ("NaN input", 1, NAN_STEP) else 1.0
-        model(next(batches).to(device) * factor).sum().backward()
-        ends.append(time.perf_counter())
-        optimizer.step()
-        optimizer.zero_grad()
-    flush_all()
+    with observed(net, kind, device, folder) as model:
+        optimizer, batches = Optimizer(model.parameters(), at), iter(DataLoader(Batches(at)))
+        lengths = [0.2 + 1.6 * n / (steps - 1) for n in range(steps)]
+        chance.shuffle(lengths)
+        for step in range(steps):
+            length = lengths[step] if trouble == "uneven lengths" else 1
+            at("loop")
+            if seconds := delay("save"):
+                torch.save(SlowToSave(seconds), io.BytesIO())
+            if seconds := delay("collector"):
+                Garbage(seconds)
+                gc.collect(1)
+            if "barrier" in trouble:
+                dist.barrier()
+            if "all-reduce" in trouble:
+                dist.all_reduce(torch.ones(1, device=device))
+            if "validation" in trouble and step % 8 == 7 and (rank == 0 or "one rank" not in trouble):
+                with torch.no_grad():
+                    for _ in range(8):
+                        getattr(model, "module", model)(next(batches).to(device))
+            if trouble == "passes without gradients":
+                with torch.no_grad():
+                    for _ in range(3):
+                        model(next(batches).to(device))
+            if "accumulating" in trouble:
+                length = 0.5
+                with model.no_sync() if hasattr(model, "no_sync") else nullcontext():
+                    model(next(batches).to(device)).sum().backward()
+            factor = math.nan if (trouble, rank, step) == ("NaN input", 1, NAN_STEP) else 1.0
+            model(next(batches).to(device) * factor).sum().backward()
+            after_backward(model)
+            ends.append(time.perf_counter())
+            optimizer.step()
+            optimizer.zero_grad()
     times = [(ends[n] - ends[n - 1], planted[n]) for n in range(2, steps)]
-    return model.stats(), (ends[-1] - ends[1]) * 1000 / (steps - 2), times
+    stats = model.stats() if kind == "gradhooks" else None
+    return stats, (ends[-1] - ends[1]) * 1000 / (steps - 2), times
 
 
 def noise(results):

@@ -50,7 +50,7 @@ def explain(
     absent = sorted(n for n, each in positions.items() if each.waits_in is None)
     if absent:
         lines.append(f"The ranks' calls agree so far, and {name_ranks(absent)} has yet to come.")
-    elif not silent:
+    elif not silent and len({each.waits_in for each in positions.values()}) == 1:
         lines.append("The ranks' calls agree, so a device or the link may be stuck, or just slow.")
     return "\n".join(lines), silent + absent
 

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 
 from gradhooks._torch.cuda import can_relax_capture, relaxed_capture
+from gradhooks.comm.waits import Waits
 from gradhooks.observe import calls, loop
 from gradhooks.observe.loop_exits import outline
-from gradhooks.telemetry.places import stack_of, users_line
+from gradhooks.telemetry.places import frames, stack_of, users_line
 
 DEVICE = "its device"
 # DDP and the functional collectives call the backend directly, so only the stack shows such a wait.
@@ -34,6 +35,7 @@ class Standstill:
         self.since = self._ticked = self._frozen_since = time.monotonic()
         self._instruction: object = None
         self._function: str | None = None  # the innermost, if it communicates
+        self._is_in_reducer = False
         self._line = self._stack = ""
 
     def has_moved(self, now: float) -> bool:
@@ -56,6 +58,7 @@ class Standstill:
             self._instruction, self._line, self._stack = instruction, users_line(frame), outline(frame)
             communicates = any(part in frame.f_code.co_filename for part in _COMMUNICATING_FILES)
             self._function = f"torch's {frame.f_code.co_name}" if communicates else None
+            self._is_in_reducer = any(each.f_code is Waits.until.__code__ for each in frames(frame))
 
     def describe(self, now: float, warn_after: float) -> Position:
         running = calls.running.copy()
@@ -64,6 +67,8 @@ class Standstill:
         waits_in = call.name if call else self._function
         if waits_in is None and now - self._frozen_since > warn_after / 2 and _is_device_busy():
             waits_in = DEVICE
+        if self._is_in_reducer and call is None:  # the watchdog times that wait, and warns of it
+            waits_in, is_overdue = "a reduction of gradhooks.DataParallel", False
         line = call.site if call and call.site != "library code" else self._line
         if self._line not in (line, "library code"):
             line += f", called from {self._line}"

@@ -40,9 +40,9 @@ def watch(config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = N
     """
     global _watch
     loaded = load(config)
-    earlier, _watch = _watch, Watch(loaded)
-    _watch.start(earlier)
-    return Handle(_watch.stop)
+    earlier, _watch = _watch, (new := Watch(loaded))
+    new.start(earlier)
+    return Handle(new.stop)
 
 
 class Watch:

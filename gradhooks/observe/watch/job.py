@@ -93,7 +93,7 @@ class WatchedJob:
             self._retire()
             return False
         tensors = [root for root in roots if isinstance(root, torch.Tensor)]
-        if self._log is None and tensors and self._model is not None:
+        if self._log is None and tensors:
             self._start(tensors[0])
         log, losses = self._log, self._losses
         if log is None or losses is None or get_ident() != self._thread or log.timeline.clock.is_capturing():
@@ -175,8 +175,9 @@ class WatchedJob:
         calls.device = device if device.type == "cuda" else calls.device
         self._thread, ddp = get_ident(), next(iter(self._ddps), None)
         is_sharded = self.follows_fsdp2 and stock.is_fully_sharded(model)
+        named = model if ddp is None else ddp.module
         about: dict[str, Any] = {
-            "name": type(uncompiled(ddp.module if ddp else model or torch.nn.Module())).__name__,
+            "name": "?" if named is None else type(uncompiled(named)).__name__,
             "device": str(device),
             "transport": _backend_for(self._transport, device),
             "watched": "ddp" if ddp else "fsdp2" if is_sharded else "other",
