@@ -168,10 +168,8 @@ def _let_go_of(held: list[Patch]) -> None:
 
 def _is_any_thread_running_hooks() -> bool:
     with stacks() as innermost:
-        innermost[threading.get_ident()] = sys._getframe()
-        return any(
-            frame.f_code.co_qualname in _HOOK_LOOPS for each in innermost.values() for frame in frames(each)
-        )
+        starts = *innermost.values(), sys._getframe(1)  # this thread's entry is a generator's lone frame
+        return any(frame.f_code.co_qualname in _HOOK_LOOPS for each in starts for frame in frames(each))
 
 
 since_import = Holder()

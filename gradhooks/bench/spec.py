@@ -45,11 +45,13 @@ class Contender:
     config: dict[str, Any] = field(default_factory=dict)
     in_bfloat16: bool = False
     """For fsdp2 and gradhooks: bfloat16 weights with float32 masters, and gradients reduced in float32."""
+    is_watched: bool = False
+    """For ddp and fsdp2: under `gradhooks.watch()`. That concerns a whole process, so it needs --cluster."""
 
     @property
     def warm_up(self) -> int:
         """DDP rebuilds its buckets in its second step. `auto` settles within twenty."""
-        return 22 if self.kind == "gradhooks" else 3
+        return 22 if self.kind == "gradhooks" or self.is_watched else 3
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,8 @@ def _contender(name: str, config: dict[str, Any]) -> Contender:
         return ours(name, config | {"optimizer": config.get("optimizer", {}) | _SHARDED[name]})
     if name in ("floor", "ddp", "fsdp2"):
         return Contender(name, name)
+    if name in ("ddp-watched", "fsdp2-watched"):
+        return Contender(name, name.removesuffix("-watched"), is_watched=True)
     if name == "fsdp2-bf16":
         return Contender(name, "fsdp2", in_bfloat16=True)
     if name == "shard-bf16":

@@ -14,6 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from gradhooks._torch.dtensor import is_dtensor
 from gradhooks.bench import workloads
 from gradhooks.bench.spec import Contender, Job
+from gradhooks.errors import ConfigError
+from gradhooks.observe.watch import watch
 from gradhooks.optim.early_load import MASTER
 from gradhooks.parallel import DataParallel
 
@@ -111,6 +113,10 @@ def _fully_shard(net: workloads.Workload, device: torch.device, in_bfloat16: boo
 
 def wrap(net: workloads.Workload, contender: Contender, job: Job, device: torch.device) -> nn.Module:
     """Collective."""
+    if contender.is_watched:
+        if job.measure != "cluster":
+            raise ConfigError(f"{contender.name} would slow the other contenders too, so it needs --cluster.")
+        watch({"telemetry": {"dir": job.run_folder and f"{job.run_folder}-{contender.name}"}})
     if job.run_folder and contender.name == "gradhooks":
         os.environ["GRADHOOKS_RUN_DIR"] = job.run_folder
     wrapper = _wrap(net, contender, job, device)

@@ -5,51 +5,51 @@ source shows the difference: the first rank has left a loop that its peers are s
 """
 
 import ast
-import linecache
+import os
+import re
 from collections.abc import Sequence
-from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
 from types import FrameType
 
-from gradhooks.telemetry.places import frames
+from gradhooks.telemetry.places import frames, is_plumbing
 
 JOIN_ADVICE = "If it ran out of batches before its peers, put the loop inside `with model.join():`."
 SAME_CALLS_ADVICE = "Every rank must make the same collective calls in the same order."
 _OUTER_FRAMES = 24
+_ASKS_FOR_THE_RANK = re.compile(r"rank|main|master|primary|zero|leader|chief", re.IGNORECASE)
 
 
 def outline(innermost: FrameType | None) -> str:
-    """A stack's outer frames, as text that can be sent to a peer. Each line has a file and a line number."""
-    outwards = [f"{each.f_code.co_filename}:{each.f_lineno}" for each in frames(innermost)]
-    return "\n".join(outwards[::-1][:_OUTER_FRAMES])
+    """The script's part of a stack, as text for a peer. It has a file and a line number for each frame."""
+    own = (each for each in frames(innermost) if not is_plumbing(each.f_code.co_filename))
+    return "\n".join([f"{each.f_code.co_filename}:{each.f_lineno}" for each in own][::-1][:_OUTER_FRAMES])
 
 
 def has_left_the_loop(waiting: str, training: str) -> bool:
-    """Whether the first stack is past a loop that the second is in, and in no branch of its own.
+    """Whether the first outline is outside a loop that the second is in, and in no branch for certain ranks.
 
-    It is also true if the source cannot be read, since uneven data is then the likelier cause. `training`
-    must be from this host or from one with the same files.
+    It is also true if the source cannot be read, since uneven data is then the likelier cause.
     """
-    for theirs, ours in zip(waiting.splitlines(), training.splitlines(), strict=False):
-        (_, _, waits_at), (file, _, trains_at) = theirs.rpartition(":"), ours.rpartition(":")
-        if waits_at == trains_at:
-            continue
-        with suppress(SyntaxError, ValueError):
-            if nodes := list(ast.walk(ast.parse("".join(linecache.getlines(file)))))[1:]:
-                around_wait, around_training = (_around(nodes, int(line)) for line in (waits_at, trains_at))
-                loops = [
-                    each for each in around_training - around_wait if isinstance(each, ast.For | ast.While)
-                ]
-                branches = [each for each in around_wait - around_training if isinstance(each, ast.If)]
-                has_called_loop = not _is_in_loop(around_wait) and int(waits_at) > int(trains_at)
-                return bool(loops or has_called_loop) and not branches
-        break
-    return True
+    waits, trains = waiting.splitlines(), training.splitlines()
+    pairs = zip(map(os.path.basename, waits), map(os.path.basename, trains), strict=False)
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    try:
+        around_wait, around_training = (_statements_around(stack[shared:]) for stack in (waits, trains))
+    except (OSError, SyntaxError, ValueError):
+        return True
+    only_training = (node for key, node in around_training.items() if key not in around_wait)
+    only_waiting = (node for key, node in around_wait.items() if key not in around_training)
+    conditions = (ast.unparse(node.test) for node in only_waiting if isinstance(node, ast.If))
+    is_for_some_ranks = any(map(_ASKS_FOR_THE_RANK.search, conditions))
+    return any(isinstance(node, ast.For | ast.While) for node in only_training) and not is_for_some_ranks
 
 
-def _around(nodes: Sequence[ast.AST], line: int) -> set[ast.stmt]:
-    statements = (each for each in nodes if isinstance(each, ast.stmt))
-    return {each for each in statements if each.lineno <= line <= (each.end_lineno or 0)}
-
-
-def _is_in_loop(statements: set[ast.stmt]) -> bool:
-    return any(isinstance(each, ast.For | ast.While) for each in statements)
+def _statements_around(places: Sequence[str]) -> dict[tuple[str, int], ast.stmt]:
+    """The compound statements that hold these lines, by their file's name and their first line."""
+    found = {}
+    for file, _, line in (place.rpartition(":") for place in places):
+        for node in ast.walk(ast.parse(Path(file).read_bytes())):
+            if isinstance(node, ast.stmt) and node.lineno <= int(line) <= (node.end_lineno or 0):
+                found[os.path.basename(file), node.lineno] = node
+    return found

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+SMALLEST_TABLE_BYTES = 1 << 20  # a smaller embedding is never worth splitting
 # The new weights of a sharded optimizer travel in buckets of this size. The layers of the last bucket are
 # computed only after the whole gather, and a CPU takes long over them.
-SMALLEST_TABLE_BYTES = 1 << 20  # a smaller embedding is never worth splitting
 GATHER_BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
 
 

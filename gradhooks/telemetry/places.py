@@ -92,7 +92,7 @@ def users_line(innermost: FrameType | None) -> str:
 
 def call_site(frame: FrameType | None) -> str:
     """The line that asked for a collective. Unlike `users_line`, it may be in a library's trainer."""
-    while frame is not None and _is_plumbing(frame.f_code.co_filename):
+    while frame is not None and is_plumbing(frame.f_code.co_filename):
         frame = frame.f_back
     return line_of(frame)
 
@@ -104,7 +104,8 @@ def _is_library(file: str) -> bool:
 
 
 @cache
-def _is_plumbing(file: str) -> bool:
+def is_plumbing(file: str) -> bool:
+    """Whether the file is Python's, torch's, ours, or of a package that only passes calls on."""
     parts = Path(file).parts
     is_standard = not any(part in _PACKAGE_FOLDERS for part in parts) and not file.startswith(_beside_torch())
     return _is_library(file) and (is_standard or file.startswith(_OURS) or not _PLUMBING.isdisjoint(parts))

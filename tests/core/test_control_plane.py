@@ -87,6 +87,7 @@ def report_of(rank, absent):
         {"4": [rank, f"weight {rank}", f"{1 << rank:x}", rank > 0]},
         to_bits([2 * rank], 70),
         [f"train.py:{rank}"],
+        rank % 2,
         [rank + 1.0],
     )
     failed = [rank] if rank % 3 == 2 else []

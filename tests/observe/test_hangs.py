@@ -48,6 +48,24 @@ def runs_out_of_batches(rank, model, device):
     dist.barrier()
 
 
+def one_epoch(model, device, batches):
+    for _ in range(batches):
+        model(torch.ones(2, 4, device=device)).sum().backward()
+
+
+def ends_an_epoch_early(rank, model, device):
+    for _ in range(2):
+        one_epoch(model, device, 2 + rank)
+        dist.barrier()
+
+
+def logs_after_an_epoch(rank, model, device):
+    for _ in range(2):
+        one_epoch(model, device, 2)
+        if rank == 0:
+            dist.barrier()
+
+
 def gets_a_call_ahead(rank, model, device):
     if rank == 0:
         dist.all_reduce(torch.ones(1))  # the extra call
@@ -120,12 +138,20 @@ def test_a_call_on_one_rank_is_named_with_each_ranks_line(tmp_path, kind):
     assert SAME_CALLS_ADVICE in warning and "join()" not in warning
 
 
-@pytest.mark.parametrize("kind", ["gradhooks", "ddp"])
-@pytest.mark.parametrize("script", [logs_in_mid_loop, runs_out_of_batches])
-def test_join_is_advised_only_for_uneven_data(tmp_path, script, kind):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "kind", "is_uneven"),
+    [
+        (logs_in_mid_loop, "gradhooks", False),
+        (ends_an_epoch_early, "gradhooks", True),
+        (logs_after_an_epoch, "ddp", False),
+        (runs_out_of_batches, "ddp", True),
+    ],
+)
+def test_join_is_advised_only_for_uneven_data(tmp_path, script, kind, is_uneven):
     warning = warning_of(tmp_path, script, kind, containing="to train" * (kind == "gradhooks"))
-    assert (JOIN_ADVICE if script is runs_out_of_batches else SAME_CALLS_ADVICE) in warning
-    assert ("join()" in warning) == (script is runs_out_of_batches)
+    assert (JOIN_ADVICE if is_uneven else SAME_CALLS_ADVICE) in warning
+    assert ("join()" in warning) == is_uneven
 
 
 def test_calls_that_paired_up_by_chance_are_traced_back(tmp_path):
@@ -141,6 +167,7 @@ def test_a_rank_that_never_comes_is_named(tmp_path, device):
     assert f"Rank 0: in no collective, at {line('asleep')}" in warning and "rank 0 has yet to come" in warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "words"), [(freezes, "No answer from rank 1"), (store_freezes, "store does not answer")]
 )

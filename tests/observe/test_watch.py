@@ -150,10 +150,14 @@ def test_a_watched_model_is_saved_copied_and_traced_as_any_other(run, tmp_path):
 
 
 def _fails_inside(rank, world, folder, owner, name):
+    def broken(self, *args):
+        if owner is not Stopwatch or self.on_failure:  # an earlier test's wrapper may still have a stopwatch
+            raise ValueError("planted")
+
     plain = train(wrap(Tied(), "ddp", "cpu"), "cpu", rank)
     with (
         mock.patch("logging.Logger.warning") as warning,
-        mock.patch.object(owner, name, side_effect=ValueError("planted")),
+        mock.patch.object(owner, name, broken),
         observed(Tied(), "ddp", "cpu", folder) as model,
     ):
         watched, deadline = train(model, "cpu", rank), time.monotonic() + 30

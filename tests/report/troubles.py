@@ -113,7 +113,8 @@ class Garbage:
 def train(rank, world, device, folder, trouble, unit=0.03, steps=36, work=time.sleep, kind="gradhooks"):
     """Forward and backward take `work(unit)` each. `kind` says what wraps the model.
 
-    Returns our wrapper's `stats()`, by the clock the mean step's ms, and each step's seconds: all, and those planted here.
+    Returns our wrapper's `stats()`, the mean step's ms by the clock, and each step's seconds: all of
+    them, and those that were planted here.
     """
     chance, step = random.Random(rank), 0
     ends, planted = [], [0.0] * (steps + 1)
