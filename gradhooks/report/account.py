@@ -1,21 +1,22 @@
 """Where the time went, in parts that add up.
 
 A step is what a prompt rank works when it does not pause, what even the last rank to arrive waits, and a
-rest. That rest goes to whatever kept the last rank: a pause, its input, or just more work.
+rest. The rest goes to whatever kept the last rank: a pause, its input, or just more work. But any of it that
+a busy link would have taken anyway goes to communication. Evaluation is set apart beforehand.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from gradhooks.report import pauses
+from gradhooks.report import hidden_delay, pauses
+from gradhooks.report.evaluation import Evaluation
 from gradhooks.report.lateness import Straggler, busy
 from gradhooks.report.pauses import BACKWARD, FORWARD, INPUT, OPTIMIZER, Blame
 from gradhooks.report.run import COLLECTIVES, GATHERS, REDUCTION, Attempt, Run, Table
-from gradhooks.report.sample import Sample
 
-PARTS = ("compute", "optimizer", "input", "communication", "late_rank", "pauses")
+PARTS = ("compute", "optimizer", "input", "communication", "late_rank", "pauses", "evaluation")
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,9 @@ class Account:
     blame: dict[str, Blame]  # for input, pauses and late_rank
     pauses: int  # steps that had one
     total_ms: float
-    began: float  # Unix time on rank 0's clock
-    ended: float
+    median_wire_ms: float
+    median_communication_ms: float
+    hidden_delay_ms: float  # the mean delay of the last rank that cost nothing, and counts as communication
 
     @property
     def step_ms(self) -> float:
@@ -39,8 +41,14 @@ class Account:
 
 
 def make_account(
-    run: Run, attempt: Attempt, sample: Sample, stragglers: Sequence[Straggler], floor_ms: float
+    run: Run,
+    attempt: Attempt,
+    evaluation: Evaluation,
+    stragglers: Sequence[Straggler],
+    floor_ms: float,
+    overlaps_gather: bool,
 ) -> Account:
+    sample = evaluation.training
     table = sample.table
     prompt = ~np.isin(table.ranks, [each.rank for each in stragglers])
     bursty = np.isin(table.ranks, [each.rank for each in stragglers if each.in_bursts])
@@ -68,6 +76,12 @@ def make_account(
         rest = rest - taken
         return taken
 
+    gaps, hidden = hidden_delay.behind_buckets(run, table, prompt, evaluation.ms == 0, floor_ms)
+    # Where all ranks vary, the rest is measured from their mean, and so is smaller than the gap.
+    hidden = take(hidden * np.minimum(rest / np.maximum(gaps, 1e-9), 1))
+    behind_gather = take(hidden_delay.behind_gather(table, prompt) * overlaps_gather)
+    sent["wire"], sent["gather"] = sent["wire"] + hidden, sent["gather"] + behind_gather
+
     late = take(busy(table).max(axis=1) - busy(table)[:, ~bursty].max(axis=1))
     paused[:, :, bursty] = 0
     starved = paused[INPUT] * _waits_for_data(run, table, paused[INPUT] > 0)
@@ -83,9 +97,11 @@ def make_account(
         "communication": sum(sent.values()),
         "late_rank": late + rest,
         "pauses": in_pauses,
+        "evaluation": evaluation.ms,
     }
     if attempt.world == 1:  # nothing is sent, and filling the buckets is work
         parts["compute"], parts["communication"] = parts["compute"] + parts["communication"], 0 * rest
+        sent = dict.fromkeys(sent, 0 * rest)
     means = {part: float(sample.mean(times)) for part, times in parts.items()}
     scale = sample.total_ms / sample.steps / max(sum(means.values()), 1e-9)
 
@@ -93,15 +109,15 @@ def make_account(
     input_lost[INPUT][:, prompt] = between.clip(0)
     behind = (calm + (table.own - calm) * bursty - work[:, :, None]).clip(0)
     lost = {"input": input_lost, "pauses": paused, "late_rank": behind * (~prompt if stragglers else 1)}
-    origins = attempt.origins(table)
     return Account(
         mean_ms={part: means[part] * scale for part in PARTS},
         communication_ms={name: float(sample.mean(times)) * scale for name, times in sent.items()},
         blame={part: pauses.blame(run, table, times) for part, times in lost.items()},
         pauses=round(sample.weights[paused.any(axis=(0, 2))].sum()),
         total_ms=sample.total_ms,
-        began=float(origins[0].min()),
-        ended=float((origins[-1] + table["end"][-1] / 1000).max()),
+        median_wire_ms=float(np.median(sent["wire"])),
+        median_communication_ms=float(np.median(parts["communication"])),
+        hidden_delay_ms=float(sample.mean(hidden + behind_gather)) * scale,
     )
 
 
@@ -116,18 +132,3 @@ def _waits_for_data(run: Run, table: Table, paused: np.ndarray) -> np.ndarray:
     # Ranks that each pause at random will sometimes do so in the same step.
     as_a_rule = 2 * together.sum() > paused.any(axis=1).sum()
     return (kinds == "data_loader") | (unexplained & together & as_a_rule)
-
-
-def whole_run(attempts: Sequence[tuple[Attempt, Account | None]]) -> Mapping[str, float]:
-    """Seconds by part, from the first wrapping to the last step's end."""
-    seconds = dict.fromkeys((*PARTS, "start_up", "restarts", "membership"), 0.0)
-    clock = attempts[0][0].began
-    for number, (attempt, account) in enumerate(attempts):
-        began, ended = (account.began, account.ended) if account else (attempt.began, attempt.began)
-        gap = "membership" if attempt.continues(attempts[number - 1][0]) else "restarts"
-        seconds[gap if number else "start_up"] += max(began - (clock or began), 0.0)
-        clock = ended
-        if account:
-            for part in PARTS:
-                seconds[part] += account.share(part) * account.total_ms / 1000
-    return seconds

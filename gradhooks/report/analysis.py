@@ -7,21 +7,23 @@ import numpy as np
 from gradhooks.report import buckets
 from gradhooks.report.account import make_account
 from gradhooks.report.buckets import Bucket, Culprit, Wire
+from gradhooks.report.call_sites import CallSite, find_call_sites
+from gradhooks.report.evaluation import find_evaluation
 from gradhooks.report.lateness import FEWEST_STEPS, find_stragglers, noise_floor_ms
-from gradhooks.report.pauses import SlowStep, slowest_steps
 from gradhooks.report.run import Attempt, Run, Table, Wrapper
 from gradhooks.report.sample import WARM_UP_STEPS, Sample
-
-SLOWEST_STEPS = 10
+from gradhooks.report.slowest import SlowStep, slowest_steps
 
 
 class Analysis:
-    """`account` holds means, which the verdict rests on. The times here describe a typical step, which
-    predictions start from: they are medians over the steady steps, of the median rank."""
+    """`account` holds means, which the verdict rests on, and `exposed_ms` is one of them. `step_ms` and the
+    phases describe a typical step, which predictions start from: they are medians over the steady steps."""
 
     def __init__(self, run: Run, attempt: Attempt, wrapper: Wrapper) -> None:
         self.run, self.attempt, self.wrapper = run, attempt, wrapper
-        self.sample = Sample.of(wrapper.table)
+        floor_ms = noise_floor_ms(wrapper.model["device"])
+        self.evaluation = find_evaluation(run, Sample.of(wrapper.table), floor_ms)
+        self.sample = self.evaluation.training
         self.settled = settled = self.sample.settled
         number = _most_used_plan(settled)
         chosen = settled["plan"][:, 0].astype(int) == number
@@ -30,24 +32,23 @@ class Analysis:
         # The wrapper's device, transport and config during the steady steps.
         self.model = plan["of"] if plan and plan["of"]["config"] else wrapper.model
 
-        floor_ms = noise_floor_ms(self.model["device"])
         self.stragglers = find_stragglers(self.sample, floor_ms)
         self.straggler = next(iter(self.stragglers), None)
-        self.account = make_account(run, attempt, self.sample, self.stragglers, floor_ms)
+        self.late_ranks = [each.rank for each in self.stragglers]
+        self._prompt = ~np.isin(settled.ranks, self.late_ranks)
+        overlaps_gather = self.is_sharded and self.setting("optimizer", "overlap") is True
+        self.account = make_account(run, attempt, self.evaluation, self.stragglers, floor_ms, overlaps_gather)
+        # Exposed communication, wherever a user reads of it.
+        self.exposed_ms = self.account.mean_ms["communication"]
+        self.exposed_share = self.account.share("communication")
 
         self.step_ms = max(typical(steady["end"]), 0.001)
-        self.phases_ms = {phase: typical(times) for phase, times in steady.phases.items()}
+        self.phases_ms = {phase: typical(times[:, self._prompt]) for phase, times in steady.phases.items()}
         self.extra_bytes = typical(steady["extra_bytes"])
         self.cut_off_bytes = float(steady["cut_off_bytes"][:, 0].mean())
-        self.exposed_ms = exposed_ms = max(typical(steady.exposed), 0.0)
-        self.exposed_share = exposed_ms / self.step_ms
-        # The step with free communication and nobody late.
-        self.floor_ms = max(self.step_ms - exposed_ms, self.step_ms / 1000)
-        # The parts of `exposed_ms`: what even the last rank to arrive waits, what the reduction's work takes
-        # from backward on CPU ranks, and the rest.
-        self.wire_ms = float(np.clip(np.median(steady.waited.min(axis=1)), 0, exposed_ms))
-        self.contention_ms = float(np.clip(typical(steady["contention_ms"]), 0, exposed_ms - self.wire_ms))
-        self.late_ms = max(exposed_ms - self.wire_ms - self.contention_ms, 0.0)
+        # How long the reduction holds up a typical rank, and the last rank to arrive.
+        self.typical_wait_ms = max(typical(steady.waited + steady["contention_ms"]), 0.0)
+        self.least_wait_ms = float(np.clip(np.median(steady.waited.min(axis=1)), 0, self.typical_wait_ms))
 
     def setting(self, table: str, key: str, default: object = None) -> object:
         """From the config as the run recorded it, which may be damaged, or from another release."""
@@ -66,7 +67,17 @@ class Analysis:
 
     @cached_property
     def slowest(self) -> list[SlowStep]:
-        return slowest_steps(self.run, self.sample, SLOWEST_STEPS)
+        return slowest_steps(self.run, self.evaluation, self._prompt, self.account.median_communication_ms)
+
+    @property
+    def outlier(self) -> SlowStep | None:
+        """The slowest step, if it is slow enough for the verdict to name it."""
+        slowest = self.slowest[0]
+        return slowest if slowest.step_ms - slowest.evaluation_ms >= 1.5 * self.step_ms else None
+
+    @cached_property
+    def call_sites(self) -> list[CallSite]:
+        return find_call_sites(self.run, self.evaluation, self.account.communication_ms["collectives"])
 
     @cached_property
     def wire(self) -> Wire | None:
@@ -84,7 +95,9 @@ class Analysis:
 def analyse(run: Run, attempt: Attempt) -> list[Analysis]:
     """Each wrapper that has steps. The one with a late rank comes first, or else the one that waits most."""
     found = [Analysis(run, attempt, wrapper) for wrapper in attempt.wrappers.values() if len(wrapper.table)]
-    return sorted(found, key=lambda a: (not a.stragglers, -a.exposed_ms * (a.wrapper.table.steps[-1] + 1)))
+    return sorted(
+        found, key=lambda a: (not a.stragglers, -a.typical_wait_ms * (a.wrapper.table.steps[-1] + 1))
+    )
 
 
 def typical(times: np.ndarray) -> float:

@@ -1,5 +1,6 @@
 """The page's charts, as Plotly figures. A point that stands for a step has that step's number as its x."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from html import escape
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from gradhooks.report.analysis import Analysis
 from gradhooks.report.lateness import lateness
+from gradhooks.report.marks import Mark
 from gradhooks.report.run import Table
 from gradhooks.report.text import printable
 
@@ -23,6 +25,9 @@ COLORS = {  # each has one meaning, wherever it is on the page
     "communication": "#f0862c",
     "late_rank": "#cf3b3b",
     "pauses": "#d96fb4",
+    "evaluation": "#4fb8c9",
+    "no_grad": "#86aebd",
+    "failure": "#8c1d40",
     "start_up": "#a9b98f",
     "restarts": "#7a5238",
     "membership": "#b98a5e",
@@ -60,30 +65,49 @@ def numbers(values: Any) -> list[Any]:
     return np.round(np.asarray(values, dtype=float), 2).tolist()
 
 
-def step_times(table: Table) -> Figure:
+def step_times(table: Table, evaluates: np.ndarray, marks: Sequence[Mark]) -> Figure:
     line = {
         "name": "one step",
-        "x": table.steps.tolist(),
+        "x": table.numbers.tolist(),
         "y": numbers(table.lengths),
         "mode": "lines+markers" if len(table) <= 300 else "lines",
         "line": {"color": COLORS["step"], "width": 1.2},
         "marker": {"size": 4},
         "hovertemplate": "step %{x}: %{y:,.1f} ms<extra></extra>",
     }
+    evaluation = {
+        "name": "a step with evaluation",
+        "x": table.numbers[evaluates].tolist(),
+        "y": numbers(table.lengths[evaluates]),
+        "mode": "markers",
+        "marker": {"size": 7, "color": COLORS["evaluation"]},
+        "hoverinfo": "skip",
+    }
     # On a linear scale, one step that compiles would flatten the rest.
     steep = table.lengths.max() > 10 * np.median(table.lengths)
     y = {"type": "log", "title": {"text": "ms, log scale"}} if steep else _ms_axis()
-    return figure([line], 230, _step_axis(table), y, hovermode="x")
+    data = [line, evaluation] if evaluates.any() else [line]
+    return figure(data, 230, _step_axis(table), y, hovermode="x", **_marked(table, marks))
 
 
-def lateness_over_time(table: Table, late: Sequence[int]) -> Figure:
-    """The rank that arrived last in each step."""
-    behind = lateness(table, late)
-    ranks, times = table.ranks[behind.argmax(axis=1)], behind.max(axis=1)
+def lateness_over_time(
+    whole: Table, evaluates: np.ndarray, late: Sequence[int], marks: Sequence[Mark]
+) -> Figure:
+    """The rank that arrived last in each step, of those that recorded it. Evaluating is not being late."""
+    table = whole.rows(~evaluates & (whole.present.sum(axis=1) > 1))
+    ranks, times = np.zeros(len(table), dtype=int), np.zeros(len(table))
+    rows_by_ranks = defaultdict(list)
+    for row, present in enumerate(table.present):
+        rows_by_ranks[present.tobytes()].append(row)
+    for rows in rows_by_ranks.values():
+        part = table.rows(np.array(rows))
+        part = part.columns(part.present[0])
+        behind = lateness(part, () if np.isin(part.ranks, late).all() else late)
+        ranks[rows], times[rows] = part.ranks[behind.argmax(axis=1)], behind.max(axis=1)
     points = [
         {
             "name": name,
-            "x": table.steps[chosen].tolist(),
+            "x": table.numbers[chosen].tolist(),
             "y": numbers(times[chosen]),
             "customdata": ranks[chosen].tolist(),
             "mode": "markers",
@@ -92,12 +116,12 @@ def lateness_over_time(table: Table, late: Sequence[int]) -> Figure:
         }
         for name, color, chosen in _by_blame(ranks, late)
     ]
-    y = _ms_axis(max(float(times.max()), 0.1 * float(np.median(table.lengths))))
-    return figure(points, 200, _step_axis(table), y, hovermode="closest")
+    y = _ms_axis(max(float(times.max(initial=0)), 0.1 * float(np.median(whole.lengths))))
+    return figure(points, 200, _step_axis(whole), y, hovermode="closest", **_marked(whole, marks))
 
 
 def lateness_by_rank(analysis: Analysis) -> Figure:
-    table, late = analysis.sample.table, [each.rank for each in analysis.stragglers]
+    table, late = analysis.sample.table, analysis.late_ranks
     ranks, means = table.ranks, analysis.sample.mean(lateness(table, late).clip(0))
     bars = [
         {
@@ -128,9 +152,25 @@ def _by_blame(ranks: np.ndarray, late: Sequence[int]) -> list[tuple[str, str, np
     return [group for group in groups if group[2].any()]
 
 
+def _marked(table: Table, marks: Sequence[Mark]) -> Figure:
+    """A labelled vertical line for each mark, as parts of a layout."""
+    shapes, labels = [], []
+    for position, mark in enumerate(marks):
+        x = mark.step + 0.5 * mark.side
+        color = COLORS["membership" if mark.kind == "membership" else "failure"]
+        upright = {"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1}
+        shapes.append(upright | {"line": {"color": color, "width": 2}})
+        # Each label has a height of its own, on the side of its line that has more room.
+        anchor = "right" if 2 * x > table.numbers[0] + table.numbers[-1] else "left"
+        place = {"x": x, "xanchor": anchor, "yref": "paper", "y": 0, "yanchor": "bottom"}
+        look = {"showarrow": False, "font": {"color": color}, "bgcolor": "rgba(255, 255, 255, 0.8)"}
+        labels.append(place | look | {"text": mark.text, "yshift": 12 + 18 * position})
+    return {"shapes": shapes, "annotations": labels}
+
+
 def _step_axis(table: Table) -> Figure:
-    first, last = int(table.steps[0]), int(table.steps[-1])
-    margin = max(0.5, 0.01 * (last - first))
+    first, last = int(table.numbers[0]), int(table.numbers[-1])
+    margin = max(0.75, 0.01 * (last - first))
     axis = {"title": {"text": "step"}, "range": [first - margin, last + margin], "tickformat": ",d"}
     return axis | ({"dtick": 1} if last - first < 10 else {})
 

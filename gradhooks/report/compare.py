@@ -25,6 +25,7 @@ _PARTS = {
     "gather": "the gather of new weights",
     "late_rank": "waiting for a late rank",
     "pauses": "pauses",
+    "evaluation": "evaluation",
 }
 
 
@@ -67,7 +68,7 @@ class Comparison:
         for label, report in zip("AB", self.reports, strict=True):
             about = [f"{printable(report.run.folder)}: {report.setting}.", report.headline]
             terminal.labelled(
-                console, [(label, line) for line in about + report.faults + report.notes], "cyan"
+                console, [(label, line) for line in about + report.shown_faults + report.notes], "cyan"
             )
         console.print()
         console.print(terminal.table(["", "A", "B", "change"], self._rows()))
@@ -114,5 +115,5 @@ def _setup(analysis: Analysis) -> dict[str, Any]:
 
 def _error(analysis: Analysis) -> float:
     """The standard error of the mean step."""
-    lengths = analysis.sample.table.lengths
+    lengths = analysis.sample.table.lengths + analysis.evaluation.ms
     return float(lengths.std() / np.sqrt(len(lengths)))

@@ -1,22 +1,20 @@
-"""A run, weighed: its analyses, what is wrong with it, and what there is to gain."""
+"""A run, weighed: its analyses, where it loses time, and what there is to gain."""
 
 from collections.abc import Mapping
 from functools import cached_property
 
 from gradhooks.report import causes
-from gradhooks.report.account import whole_run
 from gradhooks.report.advice import Advice
 from gradhooks.report.analysis import Analysis
+from gradhooks.report.wall_clock import whole_run
 
 
 class Judgement:
     def __init__(self, analysis: Analysis, advice: Advice, whole: bool) -> None:
-        """`analysis` is of one attempt. With `whole`, the other attempts' time and NaNs count too."""
+        """`analysis` is of one attempt. With `whole`, the other attempts' time counts too."""
         self.analysis, self.advice, self.run = analysis, advice, analysis.run
         self.attempt = [attempt is analysis.attempt for attempt in self.run.attempts].index(True)
         self.attempts = list(range(len(self.run.attempts))) if whole else [self.attempt]
-        self.nonfinite = causes.first_nonfinite(self.run, self.attempts)
-        self.fault = next(causes.faults(analysis), None)
 
     @cached_property
     def analyses(self) -> dict[int, Analysis]:
@@ -34,23 +32,17 @@ class Judgement:
     @cached_property
     def seconds(self) -> Mapping[str, float]:
         """The wall-clock time, by part."""
-        accounts = {number: analysis.account for number, analysis in self.analyses.items()}
-        return whole_run([(self.run.attempts[number], accounts.get(number)) for number in self.attempts])
+        return whole_run([(self.run.attempts[number], self.analyses.get(number)) for number in self.attempts])
 
     @cached_property
     def causes(self) -> list[str]:
-        """The weightiest comes first. A healthy job has none."""
+        """The losses that matter, the largest first."""
         large = causes.large_losses(self.analysis, bool(self.advice.exact or self.advice.shared_memory))
         if len(self.attempts) > 1 and self.run.restarts:
             large["restarts"] = 1000 * self.seconds["restarts"] / self.analysis.account.total_ms
         if len(self.attempts) > 1 and self.seconds["membership"] > causes.LARGE * sum(self.seconds.values()):
             large["membership"] = self.seconds["membership"] / sum(self.seconds.values())
-        ordered = sorted(large, key=lambda cause: -large[cause])
-        return ["nonfinite"] * bool(self.nonfinite) + ordered + ["fault"] * bool(self.fault)
-
-    @property
-    def cause(self) -> str:
-        return next(iter(self.causes), "healthy")
+        return sorted(large, key=lambda cause: -large[cause])
 
     @property
     def overflows(self) -> int:

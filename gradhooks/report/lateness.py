@@ -121,5 +121,5 @@ def _describe(sample: Sample, column: int, prompt: np.ndarray, least: float, in_
         phase_ms=dict(zip(PHASES, np.median(behind, axis=1).tolist(), strict=True)),
         share_of_steps=float(sample.weights[rows].sum() / sample.steps),
         in_bursts=in_bursts,
-        step=int(table.steps[typical]),
+        step=int(table.numbers[typical]),
     )

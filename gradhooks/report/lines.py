@@ -24,14 +24,16 @@ PHASES = ("before_forward", "optimizer", "forward", "backward")
 """What a rank's own work is divided into."""
 COLLECTIVES = ("collective_before", "collective_forward", "collective_backward")
 GATHERS = ("gather_before", "gather_forward", "gather_backward")
+REDUCTIONS = ("reduction_before", "reduction_forward", "reduction_backward")
 COLUMNS = (
     *STEP_COLUMNS,
     *("contention_ms", "input_ms", "optimizer_ms", "gc_ms", "skipped_steps", "skipped_step_ms"),
-    "cut_off_bytes",
+    *("cut_off_bytes", "no_grad_ms", "passes"),
+    *REDUCTIONS,
     *COLLECTIVES,
     *GATHERS,
     *(f"place_{phase}" for phase in PHASES),
-    *("has_buckets", "offset"),
+    *("has_buckets", "has_sites", "offset"),
 )
 
 ROW_BYTES = 8 * len(COLUMNS)
@@ -93,6 +95,9 @@ def step_row(record: dict[str, Any], offset: int, places: dict[Place, int]) -> b
         skipped["steps"],
         skipped["step_ms"],
         record.get("cut_off_bytes", 0),
+        max(record.get("no_grad_ms", 0), 0),
+        record.get("passes", 1),
+        *record.get("reduction_ms", (0, 0, 0)),
         *record.get("collective_ms", (0, 0, 0)),
         *record.get("gather_ms", (0, 0, 0)),
         *(
@@ -100,6 +105,7 @@ def step_row(record: dict[str, Any], offset: int, places: dict[Place, int]) -> b
             for phase in PHASES
         ),
         bool(record["buckets"]),
+        bool(record.get("sites")),
         offset,
     )
 
@@ -111,6 +117,25 @@ def bucket_timings(line: bytes) -> list[dict[str, Any]]:
         return sorted(timings, key=itemgetter("index")) if _fits(timings, [_TIMING]) else []
     except DAMAGED:
         return []
+
+
+def call_sites(line: bytes) -> dict[str, list[float]]:
+    """The calls and the ms at each call site in a step's line. Damaged entries are left out."""
+    try:
+        sites = json.loads(line)["sites"]
+    except DAMAGED:
+        return {}
+    return {
+        site: cost
+        for site, cost in (sites.items() if isinstance(sites, dict) else ())
+        if _fits(cost, [_NUMBER]) and len(cost) == 2 and min(cost) >= 0
+    }
+
+
+def count_in(record: dict[str, Any], key: str) -> int | None:
+    """An optional field that counts something, or None if it is absent or damaged."""
+    value = record.get(key)
+    return value if type(value) is int and 0 <= value < 1e15 else None
 
 
 def _fits(value: Any, shape: Any) -> bool:

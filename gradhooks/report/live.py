@@ -11,9 +11,10 @@ from rich.text import Text
 
 from gradhooks.report import causes
 from gradhooks.report.analysis import analyse
+from gradhooks.report.failures import Failures
 from gradhooks.report.reading import Reader
 from gradhooks.report.run import Run
-from gradhooks.report.text import ms, percent
+from gradhooks.report.text import ms, percent, shortened
 from gradhooks.telemetry.folder import rank_files
 from gradhooks.telemetry.stats import WINDOW
 
@@ -38,16 +39,23 @@ class Tail:
         self._reader.finish()
 
     def status(self) -> str | None:
-        """None until the newest attempt has made a step."""
+        """None until the newest attempt has made a step, or has failed."""
         run = self._run
-        if not run.attempts or not (analyses := analyse(run, run.attempts[-1])):
+        if not run.attempts:
             return None
-        *earlier, latest = run.attempts
-        steps = latest.steps + sum(attempt.steps for attempt in earlier if latest.continues(attempt))
-        analysis, parts = analyses[0], [f"step {steps:,}"]
-        if born := causes.first_nonfinite(run, [len(run.attempts) - 1]):
+        latest, failures = run.attempts[-1], Failures(run, len(run.attempts) - 1)
+        parts = [] if latest.last_step is None else [f"step {latest.last_step:,}"]
+        if born := failures.nonfinite:
             parts.append(f"NaN or infinity at step {born.step:,} on rank {born.rank}")
+        if (fault := failures.fault) and fault.event.last_time > latest.ended:
+            what = "error" if fault.is_error else "stuck"
+            return ", ".join([*parts, f"{what}: {shortened(fault.summary, 300)}"])
+        if not (analyses := analyse(run, latest)):
+            return ", ".join(parts) or None
+        analysis = analyses[0]
         parts.append(f"{ms(analysis.account.step_ms)} a step")
+        if (evaluating := analysis.account.share("evaluation")) >= 0.01:
+            parts.append(f"{percent(evaluating)} evaluation")
         large = causes.large_losses(analysis)
         parts += [f"{percent(share)} {_LOSSES[cause]}" for cause, share in large.items() if cause in _LOSSES]
         parts.append(f"{percent(analysis.exposed_share)} exposed")

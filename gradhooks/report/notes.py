@@ -1,4 +1,4 @@
-"""What went wrong in a run, and what its folder lacks."""
+"""What a run folder lacks, and what the figures rest on."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -9,10 +9,9 @@ from gradhooks.errors import name_ranks
 from gradhooks.report.analysis import Analysis
 from gradhooks.report.run import Attempt, Run
 from gradhooks.report.sample import WARM_UP_STEPS
-from gradhooks.report.text import count, printable
+from gradhooks.report.text import count
 from gradhooks.telemetry.sampling import EVERY_STEP_UNTIL, STRIDE
 
-SHOWN_EVENTS = 5
 _DROPPED = {
     "disk": "records, as the disk was full or could not be written",
     "queue": "records, as they came faster than the disk took them",
@@ -26,20 +25,6 @@ _DROPPED = {
 }
 
 
-def faults(run: Run) -> list[str]:
-    """The ranks' errors and warnings, errors first. Of many, the earliest, as the later ones follow."""
-    events = [(n, event) for n, attempt in enumerate(run.attempts) for event in attempt.events.values()]
-    events.sort(key=lambda item: (item[1]["level"] != "error", -item[0], item[1]["time"]))
-    found = []
-    for number, event in events[:SHOWN_EVENTS]:
-        when = f" in attempt {number}" if len(run.attempts) > 1 else ""
-        said = f"{printable(event['level'], 20).capitalize()} on {name_ranks(event['said'])}{when}"
-        found.append(f"{said}: {printable(' '.join(event['message'].splitlines()), 600)}")
-    if rest := len(events) - len(found):
-        found.append(f"{count(rest, 'more warning')} or errors: see the rank files.")
-    return found
-
-
 def missing(run: Run, analysis: Analysis | None) -> list[str]:
     notes = list(run.problems)
     if run.torn:
@@ -51,10 +36,11 @@ def missing(run: Run, analysis: Analysis | None) -> list[str]:
         which = f" The figures are for attempt {run.attempts.index(analysis.attempt)}." if analysis else ""
         had = f"The job had {count(run.restarts, 'restart')}. " if run.restarts else ""
         if run.restarts < len(run.attempts) - 1:
-            had += "Each set of ranks counts as an attempt. "
+            elastic = any(attempt.is_elastic for attempt in run.attempts)
+            had += f"Each {'set of ranks' if elastic else 'process group'} counts as an attempt. "
         notes.append(f"{had}Steps made in each attempt, from attempt 0: {steps}.{which}")
     for number, attempt in list(enumerate(run.attempts))[-5:]:
-        if any(later.continues(attempt) for later in run.attempts[number + 1 :][:1]):
+        if any(later.is_elastic and later.continues(attempt) for later in run.attempts[number + 1 :][:1]):
             continue  # a lost rank's last lines are always missing
         prefix = f"Attempt {number}: " if len(run.attempts) > 1 else ""
         notes += [prefix + note for note in (*_absent(attempt), *_stopped(attempt), *_dropped(attempt))]
@@ -70,11 +56,10 @@ def _absent(attempt: Attempt) -> Iterator[str]:
 
 
 def _stopped(attempt: Attempt) -> Iterator[str]:
-    tables = [wrapper.table for wrapper in attempt.wrappers.values() if len(wrapper.table)]
-    if not tables:
+    if not attempt.tables:
         return
-    table = max(tables, key=len)
-    last = table.steps[len(table) - 1 - np.argmax(table.present[::-1], axis=0)]
+    table = max(attempt.tables, key=len)
+    last = table.numbers[len(table) - 1 - np.argmax(table.present[::-1], axis=0)]
     early = defaultdict(list)
     for rank, step in zip(table.ranks.tolist(), last.tolist(), strict=True):
         if step < last.max():
@@ -107,7 +92,8 @@ def _basis(analysis: Analysis) -> Iterator[str]:
         share = f"{steady} of {settled} steps"
         yield f"The plan changed during the run. The medians are for the most used plan, on {share}."
     if np.nansum(table["skipped_steps"]):
-        yield f"After step {EVERY_STEP_UNTIL:,}, one step in {STRIDE} is on disk, and the slow ones."
+        sampled_from = table.first_step + EVERY_STEP_UNTIL
+        yield f"From step {sampled_from:,} on, one step in {STRIDE} is on disk, and the slow ones."
     if analysis.wrapper.profile is None and analysis.wire and analysis.attempt.world > 1:
         yield "The gradients' profile, made after ten steps, is missing, so no other strategy was tried."
     if analysis.wire is None and analysis.attempt.world > 1:

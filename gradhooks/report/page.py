@@ -7,10 +7,12 @@ from jinja2 import Environment, StrictUndefined
 from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
 from gradhooks.errors import name_ranks
-from gradhooks.report import charts, text, verdict
+from gradhooks.report import charts, membership, text, wording
 from gradhooks.report.buckets import Bucket
 from gradhooks.report.judgement import Judgement
+from gradhooks.report.marks import find_marks, named_step
 from gradhooks.report.replay import ERROR
+from gradhooks.report.slowest import SLOWEST_STEPS
 from gradhooks.report.summary import Report
 from gradhooks.report.terminal import prediction_rows
 from gradhooks.report.timeline import Timeline
@@ -24,7 +26,7 @@ def render(report: Report) -> str:
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(ms=text.ms, size=text.size, percent=text.percent, printable=text.printable)
-    environment.filters.update(ranks=name_ranks, doing=verdict.doing)
+    environment.filters.update(ranks=name_ranks, doing=wording.doing)
     content = _content(report, report.judgement) if report.judgement else {}
     template = environment.from_string(_source("page.html"))
     return template.render(report=report, analysis=report.analysis, colors=charts.COLORS, **content)
@@ -36,34 +38,41 @@ def _source(name: str) -> str:
 
 def _content(report: Report, judgement: Judgement) -> dict[str, Any]:
     analysis, analyses = judgement.analysis, judgement.analyses
-    longest = sorted(analyses, key=lambda n: (n != judgement.attempt, -analyses[n].account.total_ms))
+    marks = find_marks(report)
+    named = named_step(report, judgement, marks)
+    needed = judgement.attempt, named[0] if named else None
+    longest = sorted(analyses, key=lambda n: (n not in needed, -analyses[n].account.total_ms))
     shown = sorted(longest[:SHOWN_ATTEMPTS])
-    timelines = {number: Timeline(analyses[number], len(shown)) for number in shown}
-    figures = {}
-    for number, timeline in timelines.items():
-        figures[f"step-times-{number}"] = charts.step_times(timeline.table) | {"attempt": number}
-        if len(timeline.table.ranks) > 1:
-            late = [each.rank for each in analyses[number].stragglers]
-            figures[f"last-rank-{number}"] = charts.lateness_over_time(timeline.table, late) | {
-                "attempt": number
-            }
+    timelines, figures = {}, {}
+    for number in shown:
+        own = [mark for mark in marks if mark.attempt == number]
+        timelines[number] = timeline = Timeline(analyses[number], len(shown), [mark.step for mark in own])
+        table, evaluates = timeline.table, timeline.evaluation_ms > 0
+        figures[f"step-times-{number}"] = charts.step_times(table, evaluates, own) | {"attempt": number}
+        if len(table.ranks) > 1:
+            last_ranks = charts.lateness_over_time(table, evaluates, analyses[number].late_ranks, own)
+            figures[f"last-rank-{number}"] = last_ranks | {"attempt": number}
+    attempts = report.run.attempts
+    renumbered = {n: membership.renumbering(attempts[n - 1], attempts[n]) if n else "" for n in shown}
     if len(analysis.settled.ranks) > 1:
         figures["lateness"] = charts.lateness_by_rank(analysis)
     slowest = [(number, step) for number in shown for step in analyses[number].slowest]
+    slowest.sort(key=lambda each: each[1].evaluation_ms - each[1].step_ms)
     data = {
         "figures": figures,
-        "attempts": {number: timeline.data() for number, timeline in timelines.items()},
-        "first": [judgement.attempt, _first_step(judgement, timelines[judgement.attempt])],
+        "attempts": {n: timelines[n].data() | {"renumbered": renumbered[n]} for n in shown},
+        "first": named or (judgement.attempt, timelines[judgement.attempt].typical),
         "colors": charts.COLORS,
         "layout": charts.figure([], 0, {}, {})["layout"],
     }
     return {
         "data": data,
         "timelines": timelines,
+        "renumbered": renumbered,
         "judgement": judgement,
-        "slowest": sorted(slowest, key=lambda each: -each[1].step_ms)[: len(analysis.slowest)],
-        "part_names": verdict.PARTS,
-        "phase_names": verdict.PHASES,
+        "slowest": slowest[:SLOWEST_STEPS],
+        "part_names": wording.PARTS,
+        "phase_names": wording.PHASES,
         "buckets": _shown(analysis.buckets),
         "longest_wire_ms": max([bucket.wire_ms for bucket in analysis.buckets] + [0.001]),
         "predictions": prediction_rows(report),
@@ -71,15 +80,6 @@ def _content(report: Report, judgement: Judgement) -> dict[str, Any]:
         "plotly": get_plotlyjs(),
         "script": _source("page.js"),
     }
-
-
-def _first_step(judgement: Judgement, timeline: Timeline) -> int:
-    """One that shows what the verdict says."""
-    analysis = judgement.analysis
-    in_bursts = analysis.account.step_ms > 1.1 * analysis.step_ms
-    if in_bursts and judgement.cause != "late_rank":
-        return analysis.slowest[0].step
-    return analysis.straggler.step if analysis.straggler else timeline.typical
 
 
 def _shown(buckets: list[Bucket]) -> list[Bucket]:

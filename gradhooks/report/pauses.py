@@ -25,24 +25,23 @@ class Blame:
     line: str | None
 
 
-@dataclass(frozen=True)
-class SlowStep:
-    step: int
-    step_ms: float
-    lost_ms: float  # beyond the usual, in the blamed phase
-    blame: Blame  # its phase may also be communication
-
-
 def find_pauses(sample: Sample, floor_ms: float) -> np.ndarray:
     """[phase, step, rank]: the ms beyond that rank's usual, or 0 where that is within its usual spread."""
-    low, usual = np.quantile(sample.settled.own, [0.1, 0.5], axis=1, keepdims=True)
+    low, usual = np.quantile(_could_pause(sample.settled), [0.1, 0.5], axis=1, keepdims=True)
     least = max(floor_ms, BURST_SHARE * float(np.median(sample.settled.lengths)))
-    excess = sample.table.own - usual
+    excess = _could_pause(sample.table) - usual
     is_pause = excess > np.maximum(4 * (usual - low), least)
     # Where forward and backward both grow, the batch was larger.
     growth = (excess / np.maximum(usual, floor_ms))[FORWARD:]
     is_pause[FORWARD:] &= growth.min(axis=0) < 0.25 * growth.max(axis=0)
     return excess * is_pause
+
+
+def _could_pause(table: Table) -> np.ndarray:
+    """A rank's own work without its passes under `no_grad`, whose length may vary widely and is no pause."""
+    own = table.own.copy()
+    own[FORWARD] -= table["no_grad_ms"]
+    return own
 
 
 def kinds(run: Run, table: Table, phase: int) -> np.ndarray:
@@ -70,23 +69,6 @@ def blame(run: Run, table: Table, lost: np.ndarray) -> Blame:
     seen = {place: total for place, total in zip(run.places, totals.tolist(), strict=False) if total}
     in_gc = 2 * np.minimum(table["gc_ms"], lost).sum() > lost.sum()
     return Blame(ranks, PHASES[phase], "gc" if in_gc else _majority(seen, 0), _majority(seen, 1))
-
-
-def slowest_steps(run: Run, sample: Sample, most: int) -> list[SlowStep]:
-    usual = np.median(sample.settled.own, axis=(1, 2))[:, None, None]
-    usual_wait = np.median(sample.settled.waits.min(axis=2).sum(axis=0))
-    found = []
-    for row in np.argsort(-sample.table.lengths)[:most]:
-        step = sample.table.rows(np.array([row]))
-        excess = (step.own - usual).clip(0)
-        latest = excess.sum(axis=(0, 1))
-        # Ranks that were held up about as long share the blame.
-        culprit = blame(run, step, excess * (latest >= 0.8 * latest.max()))
-        lost_ms, waited = excess[PHASES.index(culprit.phase)].max(), step.waits.min(axis=2).sum() - usual_wait
-        if waited > lost_ms:
-            lost_ms, culprit = waited, Blame([], "communication", None, None)
-        found.append(SlowStep(int(step.steps[0]), float(step.lengths[0]), float(lost_ms), culprit))
-    return found
 
 
 def _places(table: Table, phase: int) -> np.ndarray:

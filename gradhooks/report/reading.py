@@ -5,14 +5,13 @@ import os
 from array import array
 from collections import defaultdict
 from contextlib import suppress
-from itertools import zip_longest
-from operator import attrgetter
 from pathlib import Path
 
 from gradhooks.report import lines
-from gradhooks.report.run import Attempt, Record, Run, Table, Wrapper
+from gradhooks.report.attempts import arrange
+from gradhooks.report.run import Attempt, Event, Record, Run, Table, Wrapper
 from gradhooks.report.text import printable
-from gradhooks.telemetry.folder import MANIFEST, MEMBERSHIP, RunFolderError, rank_files
+from gradhooks.telemetry.folder import DRIVER, MANIFEST, MEMBERSHIP, RunFolderError, rank_files
 from gradhooks.telemetry.records import FORMAT
 
 _NO_START = {"run_id": "", "attempt": 0, "world": 1, "host": "?", "time": 0.0, "clock_offset": 0.0}
@@ -30,22 +29,26 @@ def read(folder: str | os.PathLike[str]) -> Run:
         except OSError as error:
             run.problems.append(f"{path.name} cannot be read: {error.strerror or error}.")
     reader.finish()
-    _read_changes(run)
     return run
 
 
-def _read_changes(run: Run) -> None:
+def _launcher_records(run: Run, name: str, kind: str) -> list[Record]:
+    """The records of one kind in a file that the launcher writes. The file need not exist."""
+    records, problem = [], None
     try:
-        for line in (run.folder / MEMBERSHIP).read_bytes().splitlines():
+        for line in (run.folder / name).read_bytes().splitlines():
             with suppress(*lines.DAMAGED):
-                if (record := lines.parse(line))["kind"] == "change":
-                    run.changes.append(record)
+                if (record := lines.parse(line))["kind"] == kind:
+                    records.append(record)
                 continue
-            run.problems.append(f"Skipped a torn or damaged line of {MEMBERSHIP}.")
+            problem = f"Skipped a torn or damaged line of {name}."
     except FileNotFoundError:
         pass
     except OSError as error:
-        run.problems.append(f"{MEMBERSHIP} cannot be read: {error.strerror or error}.")
+        problem = f"{name} cannot be read: {error.strerror or error}."
+    if problem and problem not in run.problems:
+        run.problems.append(problem)
+    return records
 
 
 def _open_folder(run: Run) -> dict[int, Path]:
@@ -57,7 +60,7 @@ def _open_folder(run: Run) -> dict[int, Path]:
         files = {rank: path for rank, path in rank_files(folder).items() if rank < MAX_WORLD}
     except OSError as error:
         raise RunFolderError(f"no run folder at {folder}: {error.strerror or error}.") from None
-    if not files and not (folder / MANIFEST).exists():
+    if not files and not (folder / MANIFEST).exists() and not (folder / DRIVER).exists():
         inside = sorted(str(path.parent) for path in folder.glob(f"*/{MANIFEST}"))
         hint = f" It holds these runs: {printable(', '.join(inside[-8:]))}." if inside else ""
         raise RunFolderError(f"{folder} is not a run folder: it has no {MANIFEST} and no rank files.{hint}")
@@ -88,6 +91,9 @@ class Reader:
         self.run, self.window = run, window
         self.attempts: dict[str, Attempt] = {}
         self.rows: dict[tuple[str, int], dict[int, bytearray]] = defaultdict(lambda: defaultdict(bytearray))
+        self.nonfinite: dict[tuple[str, int], dict[int, list[Record]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
         self.speaker: dict[tuple[str, int, str], int] = {}
         self.reached: dict[int, tuple[int, str | None]] = {}  # by rank: the offset, and the run there
         self.rank = 0
@@ -118,12 +124,16 @@ class Reader:
                 for rank, rows in packed.items():
                     packed[rank] = rows[-self.window * lines.ROW_BYTES :]
             self._wrapper(self.attempts[run_id], model).table = Table.of(packed)
-        attempts = sorted(self.attempts.values(), key=attrgetter("began", "number"))
-        # An elastic job has groups in which nothing happened: before `elastic.run`, or between two changes.
-        self.run.attempts = [
-            attempt
-            for attempt, following in zip_longest(attempts, attempts[1:])
-            if attempt.steps or attempt.events or not (following and following.continues(attempt))
+        for (run_id, model), by_rank in self.nonfinite.items():
+            records = [record for own in by_rank.values() for record in own]
+            self._note_nonfinite(self._wrapper(self.attempts[run_id], model), records)
+        run = self.run
+        run.changes = _launcher_records(run, MEMBERSHIP, "change")
+        run.attempts = arrange(self.attempts.values(), run.changes)
+        latest = max((attempt.number for attempt in run.attempts), default=0)
+        run.launcher_events = [
+            (latest if (number := lines.count_in(record, "attempt")) is None else number, Event.of(record))
+            for record in _launcher_records(run, DRIVER, "event")
         ]
 
     def _take(self, record: Record, offset: int) -> None:
@@ -133,23 +143,37 @@ class Reader:
         assert self.run_id is not None
         attempt = self.attempts[self.run_id]
         if kind == "step":
-            self.rows[self.run_id, record["model"]][self.rank] += lines.step_row(
-                record, offset, self.run.places
-            )
+            self._add_step((self.run_id, record["model"]), record, offset)
         elif kind == "nonfinite":
-            self._note_nonfinite(self._wrapper(attempt, record["model"]), record)
+            self.nonfinite[self.run_id, record["model"]][self.rank].append(record)
         elif kind == "span" and not self.window:
             attempt.spans.setdefault(self.rank, array("d")).extend((record["time"], offset))
         elif kind == "event":
-            event = attempt.events.setdefault((record["level"], record["message"]), record | {"said": set()})
-            event["said"].add(self.rank)
+            self._add_event(attempt, Event.of(record, attempt.starts[self.rank]["clock_offset"]))
         elif kind == "dropped":
             attempt.dropped[self.rank] = record["counts"]
         elif kind in ("model", "plan", "profile", "optimizer", "scatter"):
             self._describe(self._wrapper(attempt, record["model"]), record)
 
+    def _add_step(self, key: tuple[str, int], record: Record, offset: int) -> None:
+        row = lines.step_row(record, offset, self.run.places)
+        if record["step"] == 0 and record.get("passes", 1) > 1:
+            # Before its first optimizer step, the rank took each pass of step 0 for a step of its own.
+            self.rows[key][self.rank] = bytearray()
+            for finding in self.nonfinite[key][self.rank]:
+                finding["step"] = 0
+        self.rows[key][self.rank] += row
+
+    def _add_event(self, attempt: Attempt, new: Event) -> None:
+        event = attempt.events.setdefault((new.level, new.message), new)
+        event.first_time = min(event.first_time, new.first_time)
+        event.last_time = max(event.last_time, new.last_time)
+        event.said_by.add(self.rank)
+
     def _describe(self, wrapper: Wrapper, record: Record) -> None:
         kind = record["kind"]
+        if kind == "model" and (first_step := lines.count_in(record, "first_step")) is not None:
+            wrapper.first_steps[self.rank] = first_step
         if kind == "plan":
             wrapper.plans.setdefault(record["plan"], record | {"of": wrapper.model})
         elif kind == "scatter":
@@ -161,13 +185,11 @@ class Reader:
             setattr(wrapper, kind, record)
 
     @staticmethod
-    def _note_nonfinite(wrapper: Wrapper, record: Record) -> None:
-        if record["overflow"]:
-            wrapper.overflows.add(record["step"])
-        elif record["ranks"]:
-            found = [*wrapper.nonfinite, record]
-            first = min(each["step"] for each in found)
-            wrapper.nonfinite = [each for each in found if each["step"] == first]
+    def _note_nonfinite(wrapper: Wrapper, records: list[Record]) -> None:
+        wrapper.overflows = {record["step"] for record in records if record["overflow"]}
+        found = [record for record in records if record["ranks"] and not record["overflow"]]
+        first = min((record["step"] for record in found), default=None)
+        wrapper.nonfinite = [record for record in found if record["step"] == first]
 
     def _start(self, record: Record) -> None:
         if record["world"] > MAX_WORLD:

@@ -118,25 +118,23 @@ class Replay:
         replans = changes_auto or any(key.startswith("strategy.") for key in scenario.settings)
         schedule = self._plan(config, network.link(ranks), ranks) if replans else self.recorded
         change = self._exposed(schedule, config, network, ranks) - self._baseline_ms
-        change = max(change, -self.analysis.wire_ms)
-        change = max(change + self._jitter(ranks) - self._jitter(self.ranks), -self.analysis.exposed_ms)
-        step_ms, exposed_ms = self.analysis.step_ms + change, self.analysis.exposed_ms + change
-        step_ms += self._sharding_change(config, network, ranks)
+        change = max(change, -self.analysis.least_wait_ms)
+        update_change, gather_change = self._sharding_changes(config, network, ranks)
+        exposed_ms = max(self.analysis.exposed_ms + change + gather_change, 0.0) if ranks > 1 else 0.0
+        change = max(change + self._jitter(ranks) - self._jitter(self.ranks), -self.analysis.typical_wait_ms)
+        step_ms = self.analysis.step_ms + change + update_change + gather_change
         saved = self.sharding.memory_bytes(self.config, self.ranks) - self.sharding.memory_bytes(
             config, ranks
         )
         lossy = config.codec.name not in ("none", self.config.codec.name)
         return Prediction(scenario, max(step_ms, 0.001), exposed_ms, len(schedule.buckets), lossy, saved)
 
-    def _sharding_change(self, config: Config, network: Network, ranks: int) -> float:
+    def _sharding_changes(self, config: Config, network: Network, ranks: int) -> tuple[float, float]:
         """Of the optimizer's step, and of the wait for the new weights."""
         model, before = self.sharding, (self.config, self.network.link(self.ranks), self.ranks)
         gather_ms = model.gather_ms(config, network.link(ranks), ranks) - model.gather_ms(*before)
-        return (
-            model.update_ms(config, ranks)
-            - model.update_ms(self.config, self.ranks)
-            + max(gather_ms, -model.waited_ms)
-        )
+        update_ms = model.update_ms(config, ranks) - model.update_ms(self.config, self.ranks)
+        return update_ms, max(gather_ms, -model.waited_ms)
 
     @property
     def _planned_by_auto(self) -> bool:

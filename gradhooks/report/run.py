@@ -3,7 +3,7 @@
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -16,7 +16,9 @@ from gradhooks.telemetry.folder import rank_file
 from gradhooks.telemetry.places import Place
 
 Record = dict[str, Any]
-REDUCTION, COLLECTIVES, GATHERS = slice(2), slice(2, 5), slice(5, 8)
+WAITS = ("exposed_ms", "forward_wait", *lines.REDUCTIONS, *lines.COLLECTIVES, *lines.GATHERS)
+"""The columns of `Table.waits`. The first two are the wait after backward and the buffers' broadcast."""
+REDUCTION, COLLECTIVES, GATHERS = slice(5), slice(5, 8), slice(8, 11)
 """The parts of `Table.waits`."""
 
 
@@ -24,9 +26,10 @@ REDUCTION, COLLECTIVES, GATHERS = slice(2), slice(2, 5), slice(5, 8)
 class Table:
     """One wrapper's steps. `table[column]` has a row for each step and a column for each rank."""
 
-    steps: np.ndarray
+    steps: np.ndarray  # as the ranks count them, from 0 in each attempt
     ranks: np.ndarray
     values: np.ndarray  # [column, step, rank], NaN where a rank has no line for a step
+    first_step: int = 0  # the job-wide number of step 0
 
     @classmethod
     def of(cls, packed: Mapping[int, bytes | bytearray]) -> "Table":
@@ -46,37 +49,41 @@ class Table:
         return self.values[lines.COLUMNS.index(column)]
 
     @property
+    def numbers(self) -> np.ndarray:
+        """The steps' job-wide numbers, which are the only ones that a user sees."""
+        return self.steps + self.first_step
+
+    @property
     def present(self) -> np.ndarray:
         return ~np.isnan(self["end"])
 
     @property
     def waited(self) -> np.ndarray:
-        """The time that a rank waited for its peers, in forward as well as after backward."""
-        return self["exposed_ms"] + self["forward_wait"]
-
-    @property
-    def exposed(self) -> np.ndarray:
-        """All of communication that backward did not hide: the waiting, and the CPU that it took."""
-        return self.waited + self["contention_ms"]
+        """The time that a rank waited for the reduction and for the buffers' broadcast."""
+        return self.waits[REDUCTION].sum(axis=0)
 
     @property
     def phases(self) -> dict[str, np.ndarray]:
-        """As `stats()` divides a step. With `exposed`, these add up to it."""
+        """As `stats()` divides a step. With `waited` and contention, these add up to it."""
+        before, in_forward, in_backward = (self[name] for name in lines.REDUCTIONS)
         return {
-            "before_forward": self["forward_start"],
-            "forward": self["backward_start"] - self["forward_start"] - self["forward_wait"],
-            "backward": self["backward_end"] - self["backward_start"] - self["contention_ms"],
+            "before_forward": self["forward_start"] - before,
+            "forward": self["backward_start"] - self["forward_start"] - self["forward_wait"] - in_forward,
+            "backward": self["backward_end"] - self["backward_start"] - self["contention_ms"] - in_backward,
         }
 
     @cached_property
     def waits(self) -> np.ndarray:
-        """[where, step, rank]: after backward, in the buffers' broadcast, `COLLECTIVES` and `GATHERS`."""
-        names = "exposed_ms", "forward_wait", *lines.COLLECTIVES, *lines.GATHERS
-        return np.stack([self[name] for name in names])
+        """[where, step, rank], in the order of `WAITS`."""
+        return np.stack([self[name] for name in WAITS])
 
     @cached_property
     def own(self) -> np.ndarray:
-        """[phase, step, rank]: a rank's own work. With `waits` and contention, it adds up to the step."""
+        """[phase, step, rank]: a rank's own work. With `waits` and contention, it adds up to the step.
+
+        Forward is what the other figures leave, so it includes `no_grad_ms`. That is right for a table from
+        which `find_evaluation` has taken evaluation out, since the passes that remain are part of training.
+        """
         backward = self.phases["backward"] - self["collective_backward"] - self["gather_backward"]
         known = self["input_ms"] + self["optimizer_ms"] + backward + self["contention_ms"]
         forward = self["end"] - self.waits.sum(axis=0) - known
@@ -88,7 +95,10 @@ class Table:
         return np.maximum(np.nanmean(self["end"], axis=1), 0.001)
 
     def rows(self, chosen: np.ndarray) -> "Table":
-        return Table(self.steps[chosen], self.ranks, self.values[:, chosen])
+        return replace(self, steps=self.steps[chosen], values=self.values[:, chosen])
+
+    def columns(self, chosen: np.ndarray) -> "Table":
+        return replace(self, ranks=self.ranks[chosen], values=self.values[:, :, chosen])
 
     def complete(self) -> "Table":
         """Ranks can be compared only on steps that all have. Leave out ranks with few, then other steps."""
@@ -99,13 +109,31 @@ class Table:
         if not present[:, kept].all(axis=1).any():
             kept = np.arange(len(self.ranks)) == present.sum(axis=0).argmax()
         shared = np.flatnonzero(present[:, kept].all(axis=1))
-        return Table(self.steps, self.ranks[kept], self.values[:, :, kept]).rows(shared)
+        return self.columns(kept).rows(shared)
 
 
 def _sound_rows(data: bytes | bytearray) -> np.ndarray:
     rows = np.frombuffer(data).reshape(-1, len(lines.COLUMNS))
     sound = (np.abs(rows) < 1e15).all(axis=1) & (rows[:, 0] >= 0)
     return rows if sound.all() else rows[sound]
+
+
+@dataclass
+class Event:
+    """A warning or an error. One that several ranks gave in the same words is kept once."""
+
+    level: str
+    message: str
+    ranks: list[int]  # at fault, if they are known
+    stuck: bool  # it is marked as a warning of a hang
+    first_time: float  # Unix time on rank 0's clock, or on the launcher's if the launcher gave it
+    last_time: float
+    said_by: set[int] = field(default_factory=set)  # empty if the launcher gave it
+
+    @classmethod
+    def of(cls, record: Record, clock_offset: float = 0.0) -> "Event":
+        time, stuck = record["time"] + clock_offset, record.get("stuck") is True
+        return cls(record["level"], record["message"], record["ranks"], stuck, time, time)
 
 
 @dataclass
@@ -123,17 +151,19 @@ class Wrapper:
     scatters: dict[int, bool] = field(default_factory=dict)  # whether it reduce-scatters, from each step on
     nonfinite: list[Record] = field(default_factory=list)  # the ranks' records of the first such step
     overflows: set[int] = field(default_factory=set)  # the steps that a GradScaler skipped
+    first_steps: dict[int, int] = field(default_factory=dict)  # the `first_step` that each rank recorded
 
 
 @dataclass
 class Attempt:
-    """One start or restart of the job. In an elastic job, each set of ranks is one too."""
+    """One start or restart of the job. Each new process group of the same processes counts as one too."""
 
     starts: dict[int, Record] = field(default_factory=dict)  # by rank
     wrappers: dict[int, Wrapper] = field(default_factory=dict)
-    events: dict[tuple[str, str], Record] = field(default_factory=dict)  # each with the ranks that "said" it
+    events: dict[tuple[str, str], Event] = field(default_factory=dict)  # by level and message
     spans: dict[int, array] = field(default_factory=dict)  # by rank: time, then file offset, of each
     dropped: dict[int, Record] = field(default_factory=dict)
+    changes: list[Record] = field(default_factory=list)  # the changes of ranks that led to this attempt
 
     @property
     def world(self) -> int:
@@ -153,15 +183,41 @@ class Attempt:
     def is_elastic(self) -> bool:
         return any("generation" in start for start in self.starts.values())
 
+    @property
+    def processes(self) -> dict[tuple[str, int], int]:
+        """The rank of each process, by its host and pid."""
+        pids = {rank: lines.count_in(start, "pid") for rank, start in self.starts.items()}
+        return {(self.starts[rank]["host"], pid): rank for rank, pid in pids.items() if pid is not None}
+
     def continues(self, earlier: "Attempt") -> bool:
-        """Whether it follows that one with other ranks, and no restart."""
-        return self.is_elastic and self.number == earlier.number
+        """Whether it follows `earlier` with no restart: with other ranks, or in a new process group."""
+        if self.number != earlier.number:
+            return False
+        return self.is_elastic or not self.processes.keys().isdisjoint(earlier.processes)
+
+    @property
+    def tables(self) -> list[Table]:
+        """Of the wrappers that have steps."""
+        return [wrapper.table for wrapper in self.wrappers.values() if len(wrapper.table)]
 
     @property
     def steps(self) -> int:
         """How many steps the busiest wrapper made, written one by one or not."""
-        tables = [wrapper.table for wrapper in self.wrappers.values() if len(wrapper.table)]
-        return max((int(table.steps[-1]) + 1 for table in tables), default=0)
+        return max((int(table.steps[-1]) + 1 for table in self.tables), default=0)
+
+    @property
+    def last_step(self) -> int | None:
+        """The job-wide number of the last step that any rank recorded."""
+        return max((int(table.numbers[-1]) for table in self.tables), default=None)
+
+    @property
+    def ended(self) -> float:
+        """When the last step that any rank recorded ended, as Unix time on rank 0's clock; or 0."""
+        return max(map(self.end_of, self.tables), default=0.0)
+
+    def end_of(self, table: Table) -> float:
+        last = table.rows(np.array([-1]))
+        return float(np.nanmax(self.origins(last) + last["end"] / 1000))
 
     def origins(self, table: Table) -> np.ndarray:
         """When each rank's steps began, as Unix time on rank 0's clock."""
@@ -177,6 +233,7 @@ class Run:
     problems: list[str] = field(default_factory=list)
     places: dict[Place, int] = field(default_factory=dict)  # numbered from 1, in order
     changes: list[Record] = field(default_factory=list)  # of an elastic job's ranks
+    launcher_events: list[tuple[int, Event]] = field(default_factory=list)  # each with the restart count
 
     @property
     def restarts(self) -> int:

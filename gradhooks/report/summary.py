@@ -10,13 +10,15 @@ from gradhooks.errors import GradhooksError
 from gradhooks.report import membership, notes, verdict
 from gradhooks.report.advice import advise
 from gradhooks.report.analysis import Analysis, analyse
+from gradhooks.report.failures import Failures
 from gradhooks.report.judgement import Judgement
 from gradhooks.report.lateness import lateness
 from gradhooks.report.reading import read
 from gradhooks.report.replay import ERROR, NoPrediction, Prediction, Replay, Scenario
-from gradhooks.report.run import COLLECTIVES, GATHERS, Attempt, Run
+from gradhooks.report.run import Attempt, Run
 from gradhooks.report.savings import find_savings
 from gradhooks.report.text import count, ms, percent, printable, rate
+from gradhooks.report.wording import Line
 
 ENOUGH_STEPS = 30
 
@@ -24,6 +26,7 @@ ENOUGH_STEPS = 30
 @dataclass
 class Report:
     run: Run
+    failures: Failures
     judgement: Judgement | None = None  # None if no step was recorded
     others: list[Analysis] = field(default_factory=list)  # the attempt's other wrappers
     link_rate: float | None = None
@@ -35,11 +38,13 @@ class Report:
 
     @property
     def causes(self) -> list[str]:
-        return self.judgement.causes if self.judgement else []
+        """The weightiest comes first. A healthy job has none."""
+        return self.failures.causes + (self.judgement.causes if self.judgement else [])
 
     @property
     def cause(self) -> str | None:
-        return self.judgement.cause if self.judgement else None
+        """None for a job that has neither made a step nor failed."""
+        return next(iter(self.causes), "healthy" if self.judgement else None)
 
     @property
     def ranks(self) -> int:
@@ -52,16 +57,29 @@ class Report:
 
     @property
     def headline(self) -> str:
+        if failure := self.failures.headline:
+            return failure
         if self.judgement:
             return verdict.headline(self.judgement)
-        return "No step was recorded: no backward through gradhooks.DataParallel has finished."
+        return "No step was recorded: no backward through a data-parallel model has finished."
 
     @property
-    def lines(self) -> list[verdict.Line]:
-        changes = [verdict.Line("Membership", text) for text in membership.describe(self.run)]
-        if not self.judgement:
-            return changes
-        return changes + verdict.lines(self.judgement) + [_other_wrapper(other) for other in self.others]
+    def lines(self) -> list[Line]:
+        found = self.failures.lines + [Line("Membership", text) for text in membership.describe(self.run)]
+        if self.judgement:
+            found += verdict.lines(self.judgement, self.cause or "")
+        return found + [_other_wrapper(other) for other in self.others]
+
+    @property
+    def shown_lines(self) -> list[Line]:
+        """For the terminal and the page: if the job failed, the faults' own words come before `lines`."""
+        faults = [Line("Fault", text) for text in self.failures.messages(repeat_verdict=False)]
+        return faults + self.lines if self.cause == "fault" else self.lines
+
+    @property
+    def shown_faults(self) -> list[str]:
+        """The errors and warnings that `shown_lines` does not have."""
+        return [] if self.cause == "fault" else self.failures.messages(repeat_verdict=False)
 
     @property
     def setting(self) -> str:
@@ -84,7 +102,7 @@ class Report:
 
     @property
     def faults(self) -> list[str]:
-        return notes.faults(self.run)
+        return self.failures.messages()
 
     @property
     def notes(self) -> list[str]:
@@ -101,8 +119,16 @@ class Report:
             "ranks": self.ranks,
             "steps": self.steps,
             **dict.fromkeys(("step_ms", "mean_step_ms", "p99_step_ms", "exposed_ms", "exposed_share")),
-            **dict.fromkeys(("straggler", "healthy", "cause", "nonfinite")),
-            **(_figures(self.judgement.analysis) | _details(self.judgement) if self.judgement else {}),
+            "straggler": None,
+            "healthy": self.cause and self.cause == "healthy",
+            "cause": self.cause,
+            "causes": self.causes,
+            **_failures(self.failures),
+            **(
+                _figures(self.judgement.analysis) | _details(self.judgement, self.cause)
+                if self.judgement
+                else {}
+            ),
             "verdict": [self.headline, *(f"{label}: {text}" for label, text in self.lines)],
             "change": dict(best.scenario.settings) if best else None,
             "link_bits_per_s": self.link_rate,
@@ -112,7 +138,7 @@ class Report:
             else None,
             "prediction_error": ERROR,
             "wrappers": [_figures(analysis) for analysis in wrappers],
-            "attempts": [{"ranks": attempt.world, "steps": attempt.steps} for attempt in self.run.attempts],
+            "attempts": [_attempt(attempt) for attempt in self.run.attempts],
             "restarts": self.run.restarts,
             "membership": self.run.changes,
             "faults": self.faults,
@@ -131,18 +157,18 @@ def summarize(
     """Read and judge a run: by default its last attempt of any length, and the wrapper that waits most."""
     run = read(folder)
     chosen = _choose_attempt(run, attempt)
-    analyses = analyse(run, chosen)
+    analyses, failures = analyse(run, chosen), Failures(run, attempt)
     if wrapper is not None and all(a.wrapper.number != wrapper for a in analyses):
         numbers = sorted(a.wrapper.number for a in analyses)
         raise GradhooksError(f"--wrapper {wrapper}: the wrappers with steps in {folder} are {numbers}.")
     if not analyses:
         if scenario:
             raise NoPrediction(f"nothing can be predicted, since {folder} has no steps.")
-        return Report(run)
+        return Report(run, failures)
     main = max(analyses, key=lambda a: a.wrapper.number == wrapper)
     replay = Replay(main) if main.wire or scenario else None
     others = sorted((a for a in analyses if a is not main), key=lambda a: a.wrapper.number)
-    report = Report(run, Judgement(main, advise(main, replay), whole=attempt is None), others)
+    report = Report(run, failures, Judgement(main, advise(main, replay), whole=attempt is None), others)
     if replay and replay.ranks > 1 and sum(bucket.bytes for bucket in main.buckets) >= 1 << 20:
         report.link_rate = replay.network.bits_per_second
     report.asked = [replay.predict(scenario)] if replay and scenario else []
@@ -159,25 +185,47 @@ def _choose_attempt(run: Run, number: int | None) -> Attempt:
     return run.attempts[number]
 
 
-def _other_wrapper(analysis: Analysis) -> verdict.Line:
+def _other_wrapper(analysis: Analysis) -> Line:
     number = analysis.wrapper.number
-    late = f", with rank {analysis.straggler.rank} late" if analysis.straggler else ""
-    return verdict.Line(
+    late = f", and rank {analysis.straggler.rank} is late" if analysis.straggler else ""
+    return Line(
         f"Wrapper {number}",
-        f"{printable(analysis.model['name'], 60)} adds {ms(analysis.exposed_ms)} exposed, "
-        f"{percent(analysis.exposed_share)} of its step{late}. For its verdict, pass --wrapper {number}.",
+        f"For {printable(analysis.model['name'], 60)}, exposed communication is "
+        f"{percent(analysis.exposed_share)} of a step ({ms(analysis.exposed_ms)}){late}. "
+        f"For its verdict, pass --wrapper {number}.",
     )
 
 
+def _attempt(attempt: Attempt) -> dict[str, Any]:
+    first_step = min((table.first_step for table in attempt.tables), default=None)
+    return {"ranks": attempt.world, "steps": attempt.steps, "first_step": first_step}
+
+
+def _failures(failures: Failures) -> dict[str, Any]:
+    born, fault = failures.nonfinite, failures.fault
+    return {
+        "nonfinite": born and asdict(born),
+        "fault": fault
+        and {"message": fault.event.message, "ranks": fault.event.ranks, "stuck": not fault.is_error},
+    }
+
+
 def _figures(analysis: Analysis) -> dict[str, Any]:
-    names = ("step_ms", "exposed_ms", "exposed_share", "wire_ms", "late_ms", "contention_ms", "floor_ms")
-    also_late = sorted(each.rank for each in analysis.stragglers[1:])
+    account, late_ms = analysis.account, analysis.account.mean_ms["late_rank"]
+    also_late = sorted(analysis.late_ranks[1:])
     return {
         "wrapper": analysis.wrapper.number,
         "model": analysis.model["name"],
-        **{name: getattr(analysis, name) for name in names},
+        "step_ms": analysis.step_ms,
         **{f"{phase}_ms": time for phase, time in analysis.phases_ms.items()},
-        "mean_step_ms": analysis.account.step_ms,
+        "mean_step_ms": account.step_ms,
+        "exposed_ms": analysis.exposed_ms,
+        "exposed_share": analysis.exposed_share,
+        **{f"{part}_ms": account.communication_ms[part] for part in ("wire", "contention", "gather")},
+        "collective_ms": account.communication_ms["collectives"],
+        **{f"{part}_ms": account.mean_ms[part] for part in ("input", "optimizer", "evaluation")},
+        "late_ms": late_ms,
+        "floor_ms": account.step_ms - analysis.exposed_ms - late_ms,
         "p99_step_ms": analysis.sample.percentile(0.99),
         "straggler": analysis.straggler.rank if analysis.straggler else None,
         "lateness": asdict(analysis.straggler) | {"also_late": also_late} if analysis.straggler else None,
@@ -185,27 +233,18 @@ def _figures(analysis: Analysis) -> dict[str, Any]:
     }
 
 
-def _details(judgement: Judgement) -> dict[str, Any]:
-    analysis, table = judgement.analysis, judgement.analysis.sample.table
-    late = np.median(lateness(analysis.settled), axis=0)
-    timed = (
-        table["input_ms"],
-        table["optimizer_ms"],
-        *(table.waits[part].sum(axis=0) for part in (COLLECTIVES, GATHERS)),
-    )
-    means = [float(analysis.sample.mean(times).mean()) for times in timed]
-    blame = analysis.account.blame.get("late_rank" if judgement.cause == "uneven" else judgement.cause)
+def _details(judgement: Judgement, cause: str | None) -> dict[str, Any]:
+    analysis = judgement.analysis
+    late = np.median(lateness(analysis.settled, analysis.late_ranks), axis=0)
+    blame = analysis.account.blame.get("late_rank" if cause == "uneven" else cause or "")
     return {
-        "healthy": not judgement.causes,
-        "cause": judgement.cause,
-        "causes": judgement.causes,
         "blame": asdict(blame) if blame else None,
-        "nonfinite": asdict(judgement.nonfinite) if judgement.nonfinite else None,
         "overflows": judgement.overflows,
         "most_to_gain": judgement.most_to_gain,
         "wall_seconds": sum(judgement.seconds.values()),
         "seconds": dict(judgement.seconds),
-        **dict(zip(("input_ms", "optimizer_ms", "collective_ms", "gather_ms"), means, strict=True)),
+        "evaluating_ranks": analysis.evaluation.ranks,
+        "call_sites": [asdict(each) for each in analysis.call_sites],
         "late_ranks": [asdict(each) for each in analysis.stragglers],
         "slowest_steps": [asdict(each) for each in analysis.slowest],
         "steady_steps": len(analysis.steady),

@@ -23,8 +23,8 @@ def make_console(stderr: bool = False) -> Console:
 
 def show(report: Report, console: Console) -> None:
     console.print(Text(report.headline, style="bold green" if report.cause == "healthy" else "bold"))
-    labelled(console, report.lines, "cyan")
-    labelled(console, [("Fault", fault) for fault in report.faults], "red")
+    labelled(console, report.shown_lines, "cyan")
+    labelled(console, [("Fault", fault) for fault in report.shown_faults], "red")
     labelled(console, [("Note", note) for note in report.notes], "yellow")
     labelled(console, [("Run", f"{printable(report.run.folder)}: {report.setting}.")], "dim")
     if report.asked or (report.predictions and "communication" in report.causes):
@@ -57,7 +57,7 @@ def prediction_rows(report: Report) -> list[list[str]]:
     analysis = report.analysis
     if analysis is None or not report.predictions:
         return []
-    cases = [("as measured, in a median step", analysis.step_ms, analysis.exposed_ms, len(analysis.buckets))]
+    cases = [("as measured", analysis.step_ms, analysis.exposed_ms, len(analysis.buckets))]
     for p in report.predictions:
         cases.append((f"{p.scenario}{' (lossy)' if p.lossy else ''}", p.step_ms, p.exposed_ms, p.buckets))
     return [
@@ -69,6 +69,8 @@ def prediction_rows(report: Report) -> list[list[str]]:
 def _predictions(report: Report, console: Console) -> None:
     console.print()
     console.print(
-        table(["What if (predictions)", "step", "exposed", "buckets", "speed"], prediction_rows(report))
+        table(
+            ["What if (predictions)", "median step", "exposed", "buckets", "speed"], prediction_rows(report)
+        )
     )
     console.print(Text(f"  {ERROR}", style="dim"))

@@ -33,6 +33,14 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def shortened(text: str, limit: int) -> str:
+    """Long text loses its middle, since a path or an error message often has its point at the end."""
+    if len(text) <= limit:
+        return text
+    half = (limit - 5) // 2
+    return f"{text[:half]} ... {text[-half:]}"
+
+
 def printable(text: object, limit: int = 2000) -> str:
     """Text from a run folder, with anything that a terminal would obey written as an escape."""
     shown = str(text)

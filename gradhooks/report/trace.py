@@ -79,7 +79,8 @@ class _Trace:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.complete = True
-        self.zero = min((t for attempt in run.attempts for t in _earliest(attempt)), default=0.0)
+        moments = [time for attempt in run.attempts for time in _earliest(attempt)]
+        self.zero = min(moments + [event.first_time for _, event in run.launcher_events], default=0.0)
         self.series = sum(len(w.table.ranks) for attempt in run.attempts for w in attempt.wrappers.values())
         self.span_files = sum(len(attempt.spans) for attempt in run.attempts)
 
@@ -95,8 +96,15 @@ class _Trace:
                     for wrapper in attempt.wrappers.values():
                         yield from self._steps(wrapper, tracks, shift, several=len(attempt.wrappers) > 1)
                     yield from self._spans(attempt, tracks, shift)
-                    yield from _faults(attempt, tracks, shift)
             yield from tracks.names(host)
+        said = [event for attempt in self.run.attempts for event in attempt.events.values()]
+        for event in said + [event for _, event in self.run.launcher_events]:
+            pid, moment = (
+                Tracks(min(event.said_by, default=0)).pid,
+                round((event.first_time - self.zero) * 1e6),
+            )
+            instant = {"ph": "i", "s": "g", "pid": pid, "tid": 0, "ts": moment}
+            yield instant | {"name": event.level, "args": {"message": event.message}}
 
     def _ends(self, count: int, most: int) -> list[int]:
         """All of `count` positions, or a quarter of `most` from the start and the rest from the end."""
@@ -121,6 +129,7 @@ class _Trace:
         for step, line in zip(
             steps, self.run.lines_at(tracks.rank, [s["offset"] for s in steps]), strict=True
         ):
+            step["step"] += table.first_step
             yield from _step(step, lines.bucket_timings(line), tracks, prefix, (step["time"] + shift) * 1e6)
 
     def _spans(self, attempt: Attempt, tracks: Tracks, shift: float) -> Iterator[Event]:
@@ -146,7 +155,7 @@ def _step(step: Record, buckets: list[Record], tracks: Tracks, prefix: str, orig
     # Rounding may make a step end a microsecond after the next begins, which would cost it its track.
     end = step["end"] - 0.003
     done = min(step["backward_end"], end)
-    parts = {name: step[name] for name in ("input_ms", "optimizer_ms")}
+    parts = {name: step[name] for name in ("input_ms", "optimizer_ms", "no_grad_ms")}
     yield between(
         "phases", "before forward", 0, step["forward_start"], **parts, gather_ms=step["gather_before"]
     )
@@ -154,25 +163,16 @@ def _step(step: Record, buckets: list[Record], tracks: Tracks, prefix: str, orig
     yield between("phases", "forward", step["forward_start"], step["forward_end"], **waits)
     yield between("phases", "backward", step["backward_start"], done, contention_ms=step["contention_ms"])
     yield between("phases", "wait", done, end)
-    yield between("steps", f"step {step['step']:.0f}", 0, end, exposed_ms=step["exposed_ms"])
+    yield between("steps", f"step {step['step']:.0f}", 0, end, wait_after_backward_ms=step["exposed_ms"])
     for b in sorted(buckets, key=lambda b: b["started"]):
         args = {"bytes": b["bytes"], "last": b["last"], "queued_ms": round(b["started"] - b["ready"], 3)}
         yield between("buckets", f"bucket {b['index']}", b["started"], b["finished"], **args)
 
 
-def _faults(attempt: Attempt, tracks: Tracks, shift: float) -> Iterator[Event]:
-    for event in attempt.events.values():
-        if tracks.rank == min(event["said"]):
-            moment = round((event["time"] + shift) * 1e6)
-            instant = {"ph": "i", "s": "g", "pid": tracks.pid, "tid": 0, "ts": moment}
-            yield instant | {"name": event["level"], "args": {"message": event["message"]}}
-
-
 def _earliest(attempt: Attempt) -> Iterator[float]:
-    for wrapper in attempt.wrappers.values():
-        if len(wrapper.table):
-            yield float(np.nanmin(attempt.origins(wrapper.table)))
+    for table in attempt.tables:
+        yield float(np.nanmin(attempt.origins(table)))
     for rank, spans in attempt.spans.items():
         yield min(spans[::2]) + attempt.starts[rank]["clock_offset"]
     for event in attempt.events.values():
-        yield event["time"] + attempt.starts[min(event["said"])]["clock_offset"]
+        yield event.first_time

@@ -16,6 +16,7 @@ from gradhooks.errors import GradhooksError
 from gradhooks.telemetry.records import FORMAT
 
 MANIFEST, MEMBERSHIP = "run.json", "membership.jsonl"
+DRIVER = "driver.jsonl"
 _RANK_FILE = re.compile(r"rank-(0|[1-9][0-9]{0,8})\.jsonl")
 
 

@@ -51,7 +51,7 @@ def test_a_killed_rank_is_replaced_and_the_report_tells_of_it(launch, logs, star
     assert (join["step"], join["joined"][0]["rank"]) == (logs("enters")[-1]["step"], 1)
     assert report["restarts"] == 0 and report["seconds"]["membership"] > 0
     assert report["steps"] == logs("ends")[0]["step"]
-    assert "After step 7" in job.stdout and "rank 0 on node 0 was killed by SIGKILL" in job.stdout
+    assert "After step 6" in job.stdout and "rank 0 on node 0 was killed by SIGKILL" in job.stdout
 
 
 @pytest.mark.slow
@@ -108,7 +108,7 @@ def test_the_demo_kills_a_rank_and_trains_on(start, device):
     env = {"CUDA_VISIBLE_DEVICES": None} if device == "cuda" else {}
     job = start(*GRADHOOKS, "demo", "--kill-rank", "--steps=30", env=env).finish()
     assert "killing this process at step 10" in job.stdout and "step 30/30" in job.stdout
-    assert "After step 10" in job.stdout and "entry.py" not in job.stdout
+    assert "After step 9" in job.stdout and "entry.py" not in job.stdout
 
 
 @pytest.mark.slow

@@ -44,10 +44,14 @@ class Job:
     name: str = "Transformer"
     model: int = 0
     attempt: int = 0
+    first_step: int | None = None
+    start: object = None  # rank -> more fields for its start record
+    start_seconds: float | None = None  # after `EPOCH`; by default 40 for each attempt
+    tail_delay: object = None  # (step, rank) -> ms added to backward just before its last gradient
 
     @property
     def began(self):
-        return EPOCH + 40 * self.attempt
+        return EPOCH + (40 * self.attempt if self.start_seconds is None else self.start_seconds)
 
     def write(self, path):
         """Append this job's records to the run folder at `path`."""
@@ -77,6 +81,10 @@ class Job:
             ready = began[:, None] + work[:, 2, None] * (
                 shares if self.config.get("overlap", True) else shares**0
             )
+            if self.tail_delay:
+                tail = np.array([self.tail_delay(step, rank) for rank in range(self.ranks)])
+                work[:, 2] += tail
+                ready[:, -1] += tail
             finished, free = [], 0.0
             for (_, nbytes, _), launched in zip(self.parameters, ready.max(axis=0), strict=True):
                 free = (
@@ -110,9 +118,10 @@ class Job:
         offset, config = self.clock_offsets.get(rank, 0), to_dict(load(self.config))
         start = dict(run_id=f"run{self.attempt}", attempt=self.attempt, rank=rank, world=self.ranks, pid=1)
         start |= dict(host=f"node{rank}", clock_offset=offset, time=self.began - offset)
-        yield dict(kind="start", **start)
-        yield dict(
-            kind="model", model=self.model, name=self.name, device="cpu", transport="gloo", config=config
+        yield dict(kind="start", **start) | (self.start(rank) if self.start else {})
+        model = dict(model=self.model, name=self.name, device="cpu", transport="gloo", config=config)
+        yield dict(kind="model", **model) | (
+            {} if self.first_step is None else {"first_step": self.first_step}
         )
         buckets = [dict(bytes=nbytes, parameters=[name], split=None) for name, nbytes, _ in self.parameters]
         strategy = config["strategy"]["name"]
@@ -138,6 +147,41 @@ class Job:
 def late(rank, phase, ms=30.0, every=1):
     """A `Job.delay` under which one rank loses time in phase 0, 1 or 2."""
     return lambda step, r: np.eye(3)[phase] * (ms if r == rank and step % every == 0 else 0)
+
+
+def evaluating(job, ms, every=25, ranks=None, usual_ms=0.0, loader_ms=0.0):
+    """Give `job` passes under no_grad: `usual_ms` in each step, and now and then `ms` more on these ranks."""
+
+    def times(step, rank):
+        evaluates = step % every == every - 1 and (ranks is None or rank in ranks)
+        return usual_ms + ms * evaluates, loader_ms * evaluates
+
+    job.delay = lambda *at: [sum(times(*at)), 0, 0]
+    job.fields = lambda *at: {"no_grad_ms": times(*at)[0], "input_ms": job.work_ms[0] + times(*at)[1]}
+    return job
+
+
+def elastic(path, **changes):
+    """An elastic job of 3 ranks whose rank 0 is killed after 12 steps, and has not written the last 3."""
+    first = Job(3, 12, SMALL, gbit=25, start=lambda rank: dict(generation=1, host="a", pid=10 + rank))
+    cut(first.write(path), 0, lines=4 + 9)
+    stopped = first.lengths.sum() / 1000
+    second = Job(2, 30, SMALL, gbit=25, start_seconds=stopped + 0.45, **changes)
+    second.start = lambda rank: dict(run_id="second", generation=2, host="a", pid=11 + rank)
+    left = [dict(rank=0, host="a", why="was killed by SIGKILL")]
+    change = dict(kind="change", time=EPOCH + stopped, seconds=0.399, step=12, ranks=2, left=left, joined=[])
+    (second.write(path) / folder.MEMBERSHIP).write_text(encoding.line(change))
+    return first, second
+
+
+def cut(path, rank, lines, extra=0):
+    """Keep a rank's first lines, and so many bytes of the next."""
+    kept = folder.rank_file(path, rank).read_bytes().splitlines(keepends=True)
+    folder.rank_file(path, rank).write_bytes(b"".join(kept[:lines]) + kept[lines][:extra])
+
+
+def event(seconds, message, level="error", **more):
+    return dict(kind="event", time=EPOCH + seconds, level=level, message=message, ranks=[]) | more
 
 
 def append(path, rank, *records):

@@ -148,12 +148,12 @@ def test_a_single_rank_can_wait_for_input_too(tmp_path):
     assert summarize(Job(**HEALTHY | dict(ranks=1, work_ms=(360, 60, 120))).write(tmp_path)).cause == "input"
 
 
-def test_a_restart_costs_the_gap_and_the_start_up_after_it(tmp_path):
+def test_a_restart_costs_the_gap_and_what_its_first_steps_take_beyond_the_usual(tmp_path):
     first, second = (Job(**HEALTHY | dict(steps=60, attempt=number)) for number in range(2))
-    first.delay = late(1, 1, 100)
+    first.delay, second.delay = late(1, 1, 100), lambda step, _: [0, 3000 * (step == 0), 0]
     report = summarize(second.write(first.write(tmp_path)))
     data = report.to_json()
-    lost = 40 + (second.lengths[:2].sum() - first.lengths.sum()) / 1000
+    lost = 40 + 3 - first.lengths.sum() / 1000
     assert data["cause"] == "restarts" and data["seconds"]["restarts"] == pytest.approx(lost, abs=0.01)
     assert data["wall_seconds"] == pytest.approx(40 + second.lengths.sum() / 1000, abs=0.01)
     assert any(line.startswith("Attempt 0: Rank 1 holds the job up") for line in data["verdict"])

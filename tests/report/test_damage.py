@@ -10,12 +10,7 @@ import pytest
 from gradhooks.report.output import publish
 from gradhooks.report.summary import summarize
 from gradhooks.telemetry import folder
-from tests.report.generated import EPOCH, Job, append, late, transformer
-
-
-def cut(path, rank, lines, extra=0):
-    kept = folder.rank_file(path, rank).read_bytes().splitlines(keepends=True)
-    folder.rank_file(path, rank).write_bytes(b"".join(kept[:lines]) + kept[lines][:extra])
+from tests.report.generated import EPOCH, Job, append, cut, event, late, transformer
 
 
 def test_a_crash_shows_its_error_its_torn_line_and_the_rank_that_stopped(tmp_path, command):
@@ -26,8 +21,8 @@ def test_a_crash_shows_its_error_its_torn_line_and_the_rank_that_stopped(tmp_pat
             tmp_path, rank, dict(kind="event", time=EPOCH, level="error", message="rank 1 died", ranks=[1])
         )
     code, out, _ = command(tmp_path)
-    assert code == 0 and out.startswith("Exposed communication")
-    assert "Error on ranks 0, 2: rank 1 died" in out
+    headline = "The job met an error. Its last recorded step is 59, and ranks 0, 2 reported: rank 1 died\n"
+    assert code == 0 and out.startswith(headline) and "Exposed communication" in out
     assert "last line of rank 1 is torn" in out
     assert "Steps after 49 are missing for rank 1; others reach step 59" in out
 
@@ -68,7 +63,7 @@ def test_each_of_several_wrappers_is_reported(tmp_path, command):
     Job(name="Critic", parameters=transformer()[:3]).write(tmp_path)
     Job(name="Generator", model=1).write(tmp_path)
     out = command(tmp_path)[1]
-    assert "wrapper 1 (Generator)" in out and "Critic adds" in out and "--wrapper 0" in out
+    assert "wrapper 1 (Generator)" in out and "For Critic, exposed" in out and "--wrapper 0" in out
     assert command(tmp_path, "--wrapper", 0)[1].startswith("This job is healthy")
     assert summarize(tmp_path).to_json()["steps"] == 60
 
@@ -135,9 +130,14 @@ def test_any_damage_still_gives_a_report(tmp_path, capsys, seed):
     more = dict(
         input_ms=9, optimizer_ms=5, collective_ms=[1, 0, 0], gc_ms=2, places={"forward": ["line", "a"]}
     )
-    Job(2, chance.choice([1, 3, 8, 20]), transformer(2), fields=lambda *_: more).write(tmp_path)
+    more |= dict(reduction_ms=[0, 1, 0], sites={"barrier at a.py:1 in f": [1, 0.9]})
+    job = Job(2, chance.choice([1, 3, 8, 20]), transformer(2), first_step=100)
+    job.fields = lambda step, _: more | dict(no_grad_ms=5.0 * (step % 3 == 2), passes=1 + (step > 0))
+    job.write(tmp_path)
+    append(tmp_path, 0, event(99, "rank 1 is missing", "warning", stuck=True))
+    (tmp_path / folder.DRIVER).write_text(4 * (json.dumps(event(99, "rank 1 exited", attempt=0)) + "\n"))
     append(tmp_path, 1, dict(kind="nonfinite", model=0, step=1, ranks=[1], parameter="w", overflow=False))
-    for path in folder.rank_files(tmp_path).values():
+    for path in sorted(tmp_path.glob("*.jsonl")):
         lines = []
         for line in path.read_bytes().splitlines():
             spoilt = json.dumps(spoil(json.loads(line), chance), separators=(",", ":")).encode()

@@ -21,11 +21,11 @@ def test_the_tail_follows_a_growing_folder_and_a_restart(tmp_path):
             folder.rank_file(growing, rank).write_bytes(data[: int(len(data) * share)])
         tail.read()
         statuses.append(tail.status())
-    assert statuses[0].startswith("step 18, ")
-    assert re.fullmatch(r"step 60, 55\d ms a step, 31% exposed, rank 2 late by (29|30) ms", statuses[1])
+    assert statuses[0].startswith("step 17, ")
+    assert re.fullmatch(r"step 59, 55\d ms a step, 26% exposed, rank 2 late by (29|30) ms", statuses[1])
     Job(steps=7, attempt=1).write(growing)
     tail.read()
-    assert tail.status().startswith("step 7, ") and tail.status().endswith("no late rank, attempt 1")
+    assert tail.status().startswith("step 66, ") and tail.status().endswith("no late rank, attempt 1")
 
 
 def test_the_line_names_what_the_report_would(tmp_path):
@@ -34,7 +34,7 @@ def test_the_line_names_what_the_report_would(tmp_path):
     tail = live.Tail(tmp_path)
     tail.read()
     assert re.fullmatch(
-        r"step 60, NaN or infinity at step 7 on rank 1, 60\d ms a step, 66% waiting for input, .*",
+        r"step 59, NaN or infinity at step 7 on rank 1, 60\d ms a step, 66% waiting for input, .*",
         tail.status(),
     )
 
@@ -47,7 +47,7 @@ def test_with_no_terminal_it_prints_a_plain_line_now_and_then(tmp_path, capsys):
         view.update()
     log, status = capsys.readouterr().out.splitlines()
     assert log == "[rank 0] [bold]loss[/bold] :smile:"
-    assert status.startswith("gradhooks: step 60, ")
+    assert status.startswith("gradhooks: step 59, ")
 
 
 def test_on_a_terminal_the_status_stays_under_the_log(tmp_path):
@@ -57,5 +57,5 @@ def test_on_a_terminal_the_status_stays_under_the_log(tmp_path):
         view.update()
         view.print("[rank 0] [bold]loss[/bold]")
     before, after = screen.getvalue().split("[rank 0] [bold]loss[/bold]\n")
-    assert "step 60" in before and "step 60" in after
+    assert "step 59" in before and "step 59" in after
     assert "\x1b[?25h" in after  # the cursor is back

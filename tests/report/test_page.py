@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from gradhooks.report import print_report
-from tests.report.generated import EPOCH, MIB, SMALL, Job, append, late
+from tests.report.generated import EPOCH, MIB, SMALL, Job, append, elastic, evaluating, late
 
 NAMES = [
     "</script><script>document.title='ran'</script>",
@@ -80,6 +80,65 @@ def test_every_part_is_drawn_and_names_stay_text(tmp_path, visit, capsys):
     assert page.title() != "ran" and page.locator("img, a").count() == 0
 
 
+OVERLAPPING = """[...document.querySelectorAll(".js-plotly-plot")].filter((chart) => {
+    const drawn = chart.querySelector(".main-svg").getBoundingClientRect();
+    const own = chart.getBoundingClientRect();
+    return drawn.bottom > own.bottom + 1 || drawn.height < 150;
+}).map((chart) => chart.id)"""
+RESIZED = """[...document.querySelectorAll(".js-plotly-plot")].every(
+    (chart) => Math.abs(chart._fullLayout.width - chart.clientWidth) < 2)"""
+
+
+def type_step(page, text):
+    page.fill("#step-number", text)
+    page.press("#step-number", "Enter")
+
+
+def test_a_run_with_a_nan_and_a_departure_can_be_explored(tmp_path, visit):
+    elastic(tmp_path, first_step=995)
+    append(tmp_path, 1, dict(kind="nonfinite", model=0, step=20, ranks=[1], parameter="w", overflow=False))
+    page = visit(tmp_path)
+    assert "step 1,015" in page.inner_text("h1") and page.inner_text("#step-title").startswith("Step 1,015,")
+    assert "ranks 1 to 2 became 0 to 1" in page.inner_text("#step-ranks")
+
+    type_step(page, "1,000")
+    page.wait_for_selector("body[data-drawn='1:1000']")
+    for text in ("abc", "", "1e3", "-1", "1,0"):
+        type_step(page, text)
+        assert page.inner_text("#step-message").startswith("That is not a step number")
+        assert page.inner_text("#step-title").startswith("Step 1,000,")
+    type_step(page, "40")
+    page.wait_for_selector("body[data-drawn='0:11']")  # the killed rank did not record steps 9 to 11
+    assert page.inner_text("#step-message").startswith("Step 40 is not on this page")
+    assert page.inner_text("#step-ranks") == "Rank 0 did not record this step."
+    assert page.locator("#timeline .ytick").all_text_contents() == ["rank 1 ", "rank 2 "]
+
+    for chart in ("step-times", "last-rank"):
+        assert page.locator(f"#{chart}-0 .scatterlayer .point").count() == 12
+        assert page.locator(f"#{chart}-0 .annotation").all_text_contents() == ["1 rank left"]
+        assert page.locator(f"#{chart}-1 .annotation").all_text_contents() == ["NaN on rank 1", "1 rank left"]
+        assert page.locator(f"#{chart}-1 .shapelayer path").count() == 2
+
+    page.click("#next")
+    page.wait_for_selector("body[data-drawn='1:995']")
+    page.set_viewport_size({"width": 600, "height": 900})
+    page.wait_for_function(f"() => {RESIZED}")
+    assert page.evaluate(OVERLAPPING) == []
+
+
+@pytest.mark.slow
+def test_a_step_with_evaluation_is_shown_and_not_blamed(tmp_path, visit):
+    page = visit(evaluating(Job(parameters=SMALL), 2000, ranks=[0]).write(tmp_path))
+    assert "evaluation" in page.inner_text("#verdict .key") and "evaluation" not in page.inner_text(
+        "#step-title"
+    )
+    assert page.locator("#slowest tr[data-step='0:24']").count() == 0
+    type_step(page, "24")
+    page.wait_for_selector("body[data-drawn='0:24']")
+    assert page.inner_text("#step-title").endswith("of evaluation")
+    assert longest_own_bar(page) == "rank 0: passes under no_grad, 2,000 ms"
+
+
 @pytest.mark.slow
 def test_512_ranks_fit_on_the_page_and_the_late_one_is_shown(tmp_path, visit):
     page = visit(Job(ranks=512, steps=15, gbit=25, latency_ms=0.002, delay=late(317, 1)).write(tmp_path))
@@ -113,10 +172,10 @@ def test_clicking_a_step_shows_the_rank_and_phase_of_its_pause(tmp_path, visit):
     Job(ranks=24, steps=45, parameters=SMALL, gbit=25).write(tmp_path)
     job = Job(24, 50, SMALL, gbit=25, attempt=1, delay=lambda *at: pauses.get(at, [0, 0, 0]))
     page = visit(job.write(tmp_path))
-    assert page.inner_text("#step-title").startswith("Step 17 of attempt 1")
+    assert page.inner_text("#step-title").startswith("Step 62, in attempt 1")
 
     click_step(page, "step-times-1", 41)
-    page.wait_for_selector("body[data-drawn='1:41']")
+    page.wait_for_selector("body[data-drawn='1:86']")
     assert longest_own_bar(page).startswith("rank 5: before forward, 2,02")
     click_step(page, "step-times-0", 17)
     page.wait_for_selector("body[data-drawn='0:17']")
@@ -125,10 +184,10 @@ def test_clicking_a_step_shows_the_rank_and_phase_of_its_pause(tmp_path, visit):
     first = page.locator("#slowest tr[data-step]").first
     cells = first.locator("td").all_inner_texts()
     assert (
-        cells[:2] == ["1", "17"] and cells[3].startswith("9,00") and cells[4:6] == ["rank 21", "in forward"]
+        cells[:2] == ["1", "62"] and cells[3].startswith("9,00") and cells[4:6] == ["rank 21", "in forward"]
     )
     first.click()
-    page.wait_for_selector("body[data-drawn='1:17']")
+    page.wait_for_selector("body[data-drawn='1:62']")
     assert longest_own_bar(page).startswith("rank 21: forward, 9,12")
     top = page.evaluate(
         "(axis => axis.r2d(axis.range[1]))(document.getElementById('step-times-1')._fullLayout.yaxis)"
@@ -136,10 +195,10 @@ def test_clicking_a_step_shows_the_rank_and_phase_of_its_pause(tmp_path, visit):
     assert top > job.lengths.max()
 
     page.click("#next")
-    page.wait_for_selector("body[data-drawn='1:18']")
+    page.wait_for_selector("body[data-drawn='1:63']")
     page.fill("#step-number", "3")
     page.press("#step-number", "Enter")
-    page.wait_for_selector("body[data-drawn='1:3']")
+    page.wait_for_selector("body[data-drawn='0:3']")
     assert page.evaluate(CLIPPED) == []
 
 

@@ -78,5 +78,5 @@ def test_a_format_1_folder_still_reads(tmp_path, command):
     trace = export(run)
     assert len(slices(trace, "backward")) == 2 * data["steps"]
     assert [span["args"] for span in slices(trace, "load batch")] == [{"arg": 30}] * 2
-    assert (data["steps"], round(data["step_ms"]), round(data["exposed_ms"])) == (45, 604, 184)
+    assert (data["steps"], round(data["step_ms"]), round(data["exposed_ms"])) == (45, 604, 154)
     assert_nested(trace)
