@@ -162,9 +162,9 @@ def _marked(table: Table, marks: Sequence[Mark]) -> Figure:
         shapes.append(upright | {"line": {"color": color, "width": 2}})
         # Each label has a height of its own, on the side of its line that has more room.
         anchor = "right" if 2 * x > table.numbers[0] + table.numbers[-1] else "left"
-        place = {"x": x, "xanchor": anchor, "yref": "paper", "y": 0, "yanchor": "bottom"}
+        place = {"x": x, "xanchor": anchor, "yref": "paper", "y": 0.4, "yanchor": "bottom"}
         look = {"showarrow": False, "font": {"color": color}, "bgcolor": "rgba(255, 255, 255, 0.8)"}
-        labels.append(place | look | {"text": mark.text, "yshift": 12 + 18 * position})
+        labels.append(place | look | {"text": mark.text, "yshift": 18 * position})
     return {"shapes": shapes, "annotations": labels}
 
 

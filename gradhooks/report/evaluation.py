@@ -82,7 +82,7 @@ def _pauses_in_the_model(run: Run, sample: Sample, kinds: np.ndarray, floor_ms: 
     paused = pauses.find_pauses(sample, floor_ms)[INPUT]
     if pauses.share_of("model", run, sample.table, INPUT, paused > 0) > 0.5:
         in_model |= kinds == ""  # a short pause is not always seen
-    return paused * in_model
+    return paused * in_model * (2 * sample.table["gc_ms"] < paused)  # the collector runs anywhere
 
 
 def _without(table: Table, steps: np.ndarray) -> Table:

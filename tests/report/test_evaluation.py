@@ -85,3 +85,5 @@ def test_in_an_older_folder_a_pause_inside_the_model_before_forward_is_evaluatio
     seen = {"places": {"before_forward": ["model", "train.py:9 in validate"]}}
     job.fields = lambda step, _: seen if step % 25 == 24 else {}
     assert_no_loss(judged(job, tmp_path), job, 4 * 2)
+    job.fields = lambda step, _: seen | {"gc_ms": 2000} if step % 25 == 24 else {}
+    assert judged(job, tmp_path / "collector")["seconds"]["evaluation"] == 0

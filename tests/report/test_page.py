@@ -126,7 +126,6 @@ def test_a_run_with_a_nan_and_a_departure_can_be_explored(tmp_path, visit):
     assert page.evaluate(OVERLAPPING) == []
 
 
-@pytest.mark.slow
 def test_a_step_with_evaluation_is_shown_and_not_blamed(tmp_path, visit):
     page = visit(evaluating(Job(parameters=SMALL), 2000, ranks=[0]).write(tmp_path))
     assert "evaluation" in page.inner_text("#verdict .key") and "evaluation" not in page.inner_text(
@@ -183,9 +182,8 @@ def test_clicking_a_step_shows_the_rank_and_phase_of_its_pause(tmp_path, visit):
 
     first = page.locator("#slowest tr[data-step]").first
     cells = first.locator("td").all_inner_texts()
-    assert (
-        cells[:2] == ["1", "62"] and cells[3].startswith("9,00") and cells[4:6] == ["rank 21", "in forward"]
-    )
+    assert cells[:2] == ["1", "62"] and cells[4:6] == ["rank 21", "in forward"]
+    assert float(cells[3].removesuffix(" ms").replace(",", "")) == pytest.approx(9000, abs=10)
     first.click()
     page.wait_for_selector("body[data-drawn='1:62']")
     assert longest_own_bar(page).startswith("rank 21: forward, 9,12")
