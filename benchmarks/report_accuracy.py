@@ -1,12 +1,16 @@
 """How right and how cheap the report is: the figures of docs/report.md. Run it from the repository's root.
 
-    python -m benchmarks.report_accuracy record [CASE ...]   # real links, so as root; about 12 minutes
-    python -m benchmarks.report_accuracy score               # their reports, beside the measurements
-    python -m benchmarks.report_accuracy troubles [RANKS]    # planted troubles, beside the clock
-    python -m benchmarks.report_accuracy healthy [RANKS]     # false alarms in 20 runs with no trouble
-    python -m benchmarks.report_accuracy cost                # the CPU time of telemetry and the NaN check
-    python -m benchmarks.report_accuracy scale               # time and memory on generated runs
+    python -m benchmarks.report_accuracy PART
 
+    record [CASE ...]                   real links, so as root; about 12 minutes
+    score                               their reports, beside the measurements
+    troubles [RANKS [KIND [DEVICE]]]    planted troubles, beside the clock
+    healthy [RANKS [KIND]]              false alarms in 20 healthy runs
+    cost                                the CPU time of telemetry and the NaN check
+    watching                            the CPU time of watching DDP and FSDP2
+    scale                               time and memory on generated runs
+
+KIND is what wraps the model: gradhooks, or for a watched job ddp, fsdp2 or "by hand".
 Runs are kept under runs/accuracy. `record` makes the cases that are not there yet, or remakes those named.
 """
 
@@ -25,7 +29,8 @@ from typing import Any
 
 import torch
 
-from gradhooks.bench.spec import Job, ours
+import gradhooks
+from gradhooks.bench.spec import Contender, Job, ours
 from gradhooks.bench.trainer import Trainer
 from gradhooks.observe.nonfinite import NonFiniteCheck
 from gradhooks.observe.run_log import RunLog
@@ -106,7 +111,7 @@ def score() -> None:
     for name in filter(measured, CASES):
         truth = measured(name)["gradhooks"] - measured(name)["floor"]
         data = summarize(RUNS / name).to_json()
-        exposed, blamed = data["exposed_ms"], (data["culprit"] or {}).get("parameter")
+        exposed, blamed = data["exposed_ms"] + data["late_ms"], (data["culprit"] or {}).get("parameter")
         print(
             f"| {name} | {truth:.0f} | {exposed:.0f} | {exposed / truth - 1:+.0%} "
             f"| {data['contention_ms']:.0f} | {blamed} |"
@@ -131,13 +136,18 @@ def _change(source: str, target: str) -> Scenario:
     return Scenario(settings, parse_rate(link) if link != old_link else None)
 
 
-def troubles(world: str = "2") -> None:
+def troubles(world: str = "2", kind: str = "gradhooks", device: str = "cpu") -> None:
     """The most to gain by the clock is the mean step over that of the run with no trouble."""
     planted = import_module("tests.report.troubles")
     print("| Trouble | Right | Mean step | Error | Most to gain | By the clock | Error |")
     untroubled_ms = 0.0
     for trouble, truth in planted.TROUBLES.items():
-        data, clock_ms = _planted(int(world), trouble)
+        if (trouble, kind) == ("validation on one rank", "fsdp2") or (trouble, device) == (
+            "slow link",
+            "cuda",
+        ):
+            continue  # FSDP2 needs all ranks in each forward, and the slow link is between CPU ranks
+        data, clock_ms = _planted(int(world), trouble, device, kind=kind)
         untroubled_ms = untroubled_ms or clock_ms
         said, gain = planted.found(data), clock_ms / untroubled_ms
         right = said._replace(doing=truth.doing and said.doing) == truth or said
@@ -148,22 +158,24 @@ def troubles(world: str = "2") -> None:
         )
 
 
-def healthy(world: str = "2") -> None:
-    """Every other run keeps its core busy, and so meets the machine's own noise."""
+def healthy(world: str = "2", kind: str = "gradhooks") -> None:
+    """Every other run keeps its core busy, and so meets the machine's own noise. Half validate and save."""
     for number in range(20):
-        data, _ = _planted(int(world), "none", work=_multiply if number % 2 else time.sleep)
-        print(data["cause"], data["straggler"], f"{data['most_to_gain']:.2f}", flush=True)
+        trouble, work = "validation" if number % 4 > 1 else "none", _multiply if number % 2 else time.sleep
+        data, _ = _planted(int(world), trouble, "cpu", work=work, kind=kind)
+        print(trouble, data["cause"], data["straggler"], f"{data['most_to_gain']:.2f}", flush=True)
 
 
-def _planted(world: int, trouble: str, **options: Any) -> tuple[dict[str, Any], float]:
+def _planted(world: int, trouble: str, device: str, **options: Any) -> tuple[dict[str, Any], float]:
     """The report's JSON, and the mean step by rank 0's own clock."""
     planted = import_module("tests.report.troubles")
     with tempfile.TemporaryDirectory() as folder:
         if trouble == "slow link":
-            results = planted.train_over_a_slow_link(world, folder, steps=60)
+            results = planted.train_over_a_slow_link(world, folder, steps=60, **options)
         else:
-            with import_module("tests.ranks").Ranks(world) as ranks:
-                results = ranks.run(planted.train, "cpu", folder, trouble, steps=60, **options)
+            tests = import_module("tests.ranks")
+            with tests.Ranks(world, tests.gpu_env(world) if device == "cuda" else None) as ranks:
+                results = ranks.run(planted.train, device, folder, trouble, steps=60, **options)
         return summarize(Path(folder)).to_json(), results[0][1]
 
 
@@ -202,9 +214,9 @@ def _cost_on_rank(rank: int, world: int, workload: str, folder: str) -> list[flo
             setattr(owner, name, counted(part, getattr(owner, name)))
 
     count("telemetry", Timeline, "forward_began forward_ended backward_began backward_ended step_ended")
-    count("telemetry", Stopwatch, "optimizer_began optimizer_ended collective_began collective_ended sample")
+    count("telemetry", Stopwatch, "optimizer_began optimizer_ended wait_began wait_ended pass_began sample")
     count("telemetry", RunLog, "catch_up")
-    count("check", NonFiniteCheck, "start look findings step_ended")
+    count("check", NonFiniteCheck, "start check_finite findings step_ended")
     contender, steps = ours("gradhooks", {}), 30
     trainer = Trainer(
         contender, Job("time", workload, [contender], steps, "cpu", False, folder), torch.device("cpu")
@@ -222,6 +234,41 @@ def _cost_on_rank(rank: int, world: int, workload: str, folder: str) -> list[flo
 
     before, step_ms = totals(), statistics.median(map(trainer.step, range(steps)))
     return [step_ms, *((now - then) * 1000 / steps for now, then in zip(totals(), before, strict=True))]
+
+
+def watching() -> None:
+    """The CPU time of a step with and without a watch, on one rank that sends nothing.
+
+    Rounds of the two take turns, and each side's quickest round counts, since noise only adds time.
+    """
+    print("| Workload | Wrapper | Step | Watched | Added |")
+    for workload in ("transformer", "resnet18", "tensors"):
+        for kind in ("ddp", "fsdp2"):
+            with tempfile.TemporaryDirectory() as folder, import_module("tests.ranks").Ranks(1) as ranks:
+                [(plain, watched)] = ranks.run(_watching_on_rank, workload, kind, folder, timeout=900)
+            print(
+                f"| {workload} | {kind} | {plain:.1f} | {watched:.1f} | {watched / plain - 1:+.2%} |",
+                flush=True,
+            )
+
+
+def _watching_on_rank(rank: int, world: int, workload: str, kind: str, folder: str) -> tuple[float, float]:
+    contender = Contender(kind, kind)
+    trainer = Trainer(contender, Job("time", workload, [contender], 0, "cpu", False), torch.device("cpu"))
+
+    def quickest_ms() -> float:
+        ends = []
+        for index in range(20):
+            trainer.step(index)
+            ends.append(time.process_time())
+        return min(ends[n + 2] - ends[n] for n in range(10, 18)) * 500  # after DDP has been profiled
+
+    plain, watched = [], []
+    for _ in range(3):
+        plain.append(quickest_ms())
+        with gradhooks.watch({"telemetry": {"dir": folder}}):
+            watched.append(quickest_ms())
+    return min(plain), min(watched)
 
 
 def scale() -> None:
@@ -242,7 +289,7 @@ def scale() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (record, score, troubles, healthy, cost, scale)}
+    parts = {part.__name__: part for part in (record, score, troubles, healthy, cost, watching, scale)}
     if not sys.argv[1:] or sys.argv[1] not in parts:
         sys.exit(__doc__)
     parts[sys.argv[1]](*sys.argv[2:])

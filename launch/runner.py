@@ -161,7 +161,7 @@ def _started(launch: Launch) -> Iterator[Launcher]:
 def _report(folder: Path) -> None:
     """Trouble with the report must not hide how the job ended."""
     try:
-        if rank_files(folder):
+        if rank_files(folder):  # or else the launcher's own last line says all that is known
             from gradhooks.report import print_report
 
             print_report(folder)

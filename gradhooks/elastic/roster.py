@@ -268,9 +268,7 @@ class Roster:
                 f"{name_ranks(some)} joined on {host}; " for host, some in _by_host(joined).items()
             )
             size = f"{ranks} rank{'s' * (ranks != 1)}"
-            self._notify(
-                f"{came}training goes on after step {self._steps} with {size}, {seconds:.1f} s later"
-            )
+            self._notify(f"{came}training goes on at step {self._steps} with {size}, {seconds:.1f} s later")
 
 
 def _progress(seat: Seat) -> tuple[int, bool]:

@@ -47,8 +47,8 @@ logs: dict[str, GroupLog] = {}
 """By the group's name."""
 running: dict[int, Call] = {}
 """By thread, the call that it is inside."""
-begun = 0
-"""How many calls have begun."""
+progress = 0
+"""How often a call has begun or ended."""
 device: torch.device | None = None
 """The GPU that the loop last communicated from."""
 
@@ -66,12 +66,12 @@ def count_afresh(group_name: str) -> None:
 
 
 def note(group: dist.ProcessGroup, call: Call) -> None:
-    global begun
+    global progress
     log = logs.get(name := group.group_name)
     if log is None or log.group() is not group:
         log = logs[name] = GroupLog(weakref.ref(group))
     log.latest.append(call)
-    log.count, begun = log.count + 1, begun + 1
+    log.count, progress = log.count + 1, progress + 1
 
 
 def _logged(collective: Callable[..., Any]) -> Callable[..., Any]:
@@ -110,13 +110,15 @@ def _logged_wait(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _run(call: Call, body: Callable[[], Any], is_timed: bool) -> Any:
-    running[thread := get_ident()] = call
+    global progress
+    running[thread := get_ident()], progress = call, progress + 1
     try:
         return (
             loop.timed_wait("collective", body, f"{call.name} at {call.site[-200:]}") if is_timed else body()
         )
     finally:
         running.pop(thread, None)
+        progress += 1
 
 
 def _form(name: str, args: tuple[Any, ...]) -> str:

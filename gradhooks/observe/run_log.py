@@ -2,7 +2,8 @@
 
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -56,7 +57,9 @@ class RunLog:
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # those on record
         self._readers: set[tuple[str, bool]] = set()
         self._step: StepRecord | None = None  # the latest step's passes so far, folded into one record
-        self._is_held = False  # that record has not been emitted
+        self._unread: deque[tuple[bool, bool]] = deque()  # whether each pass begins a step, and reduces
+        self._was_reduced = False  # the latest pass that was read
+        self._is_held = False  # the latest step's record has not been emitted
         self._patches = Holder()
         self.recorder: Recorder
         self.timeline: Timeline
@@ -70,6 +73,7 @@ class RunLog:
             self.first_step = folder.steps_before(self.recorder.folder, identity.run_id, self._model)
         if earlier is None or self.timeline.clock is not clock:
             self.timeline = Timeline(self._model, clock)
+            self._unread.clear()
         if config.telemetry.enabled:
             self._patches.hold(loop.loop_timing, calls.collective_calls)
             loop.follow(self.timeline.stopwatch)
@@ -201,6 +205,13 @@ class RunLog:
                 f"{cure}. Norms, clipping, GradScaler and zero_grad() need no whole gradient.",
             )
 
+    def count_pass(
+        self, begins_step: bool, reduces: bool, parameters: Callable[[], Iterable[torch.Tensor]]
+    ) -> int:
+        """Returns the number of its step, which the caller gives to the timeline's `step_ended`."""
+        self._unread.append((begins_step, reduces))
+        return self.steps.pass_ended(begins_step, parameters)
+
     def wants_details(self, step: int) -> bool:
         """Timing a bucket costs a device four events. The sampled steps are among those that go to disk."""
         return not self.timeline.clock.runs_behind_host or step < EVERY_BUCKET_UNTIL or step % STRIDE == 0
@@ -215,15 +226,18 @@ class RunLog:
         self._read_at = time.monotonic()
         for record in self.timeline.read():
             self._on_pass(record)
-            earlier = self._step
-            if earlier is not None and earlier["step"] == record["step"]:
-                self._step, self._is_held = fold(earlier, record), True
+            earlier, (begins_step, reduces) = self._step, self._unread.popleft()
+            was_reduced, self._was_reduced = self._was_reduced, reduces
+            if earlier is not None and not begins_step:
+                self._step, self._is_held = fold(earlier, record, was_reduced), True
                 continue
             self._emit_step()
+            if earlier is not None and earlier["step"] >= record["step"]:
+                record["recount"] = True
             self._step, self._is_held = record, True
             if earlier is None or "passes" not in earlier:
                 self._emit_step()
-        if self.steps.begins_step and not self.timeline.has_unread:
+        if self.steps.begins_step and not self._unread:
             self._emit_step()
 
     def flush(self) -> None:

@@ -76,6 +76,7 @@ class StepCounter:
         self._was_updated = True
         if self._optimizer is None:
             self.number = min(self.number, self._discarded)
+            self._numbers = deque((min(each, self.number) for each in self._numbers), self._numbers.maxlen)
         elif self._optimizer() not in (optimizer, None) and self._others_steps < _PATIENCE:
             self._others_steps += 1
             return
@@ -91,13 +92,19 @@ def costliest_sites(calls: Iterable[tuple[str, float, float]]) -> dict[str, list
     return dict(sorted(totals.items(), key=lambda item: -item[1][1])[:_MOST_SITES])
 
 
-def fold(earlier: StepRecord, later: StepRecord) -> StepRecord:
-    """One record for two passes of a step. The earlier pass counts as part of the step's forward."""
+def fold(earlier: StepRecord, later: StepRecord, was_reduced: bool) -> StepRecord:
+    """One record for two passes of a step. The earlier pass counts as part of the step's forward.
+
+    If it `was_reduced` and no optimizer has stepped since, it could have run under `no_sync`.
+    """
     first, second = cast(dict[str, Any], earlier), cast(dict[str, Any], later)
     shift = earlier["end"]
     both = second | {name: second[name] + shift for name in _MOMENTS}
     both |= {name: first[name] + second.get(name, 0.0) for name in _SUMS if name in first}
     both |= {name: first[name] for name in ("time", "forward_start")} | {"passes": first.get("passes", 1) + 1}
+    if needless := first.get("extra_reductions", 0) + (was_reduced and not second["optimizer_ms"]):
+        both["extra_reductions"] = needless
+    both |= {"recount": True} if "recount" in first else {}
     for name in _WAITS:
         one, other = (each.get(name, (0.0, 0.0, 0.0)) for each in (first, second))
         reduced = first["exposed_ms"] + first.get("contention_ms", 0.0) if name == "reduction_ms" else 0.0

@@ -144,10 +144,6 @@ class Timeline:
         while self._unread and not self._is_readable(self._unread[-1]) and time.monotonic() < deadline:
             time.sleep(0.001)
 
-    @property
-    def has_unread(self) -> bool:
-        return bool(self._unread)
-
     def _enter(self, phase: Phase) -> Stamp:
         self._step.time = self._step.time or time.time()
         loop.announce(phase, self.stopwatch)

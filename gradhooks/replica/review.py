@@ -108,7 +108,9 @@ class Review:
             self._timeline.discard()
             return
         with plain_torch():
-            self._step = self._steps.pass_ended(bool(report.begins_step), lambda: self._reducer.shards)
+            self._step = self._replica.log.count_pass(
+                bool(report.begins_step), True, lambda: self._reducer.shards
+            )
         if self.detailed:
             timed = [t for t in transfers if t.work.started and t.work.stream.clock is self._timeline.clock]
             self._details = Details(timed, self._reducer.planner.sink() if measured else None)

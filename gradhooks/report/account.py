@@ -47,7 +47,9 @@ def make_account(
     stragglers: Sequence[Straggler],
     floor_ms: float,
     overlaps_gather: bool,
+    usually_hidden_ms: float,
 ) -> Account:
+    """`usually_hidden_ms` is a late rank's hidden delay in a job whose buckets are not timed in each step."""
     sample = evaluation.training
     table = sample.table
     prompt = ~np.isin(table.ranks, [each.rank for each in stragglers])
@@ -77,6 +79,7 @@ def make_account(
         return taken
 
     gaps, hidden = hidden_delay.behind_buckets(run, table, prompt, evaluation.ms == 0, floor_ms)
+    hidden = np.maximum(hidden, np.minimum(usually_hidden_ms, gaps))
     # Where all ranks vary, the rest is measured from their mean, and so is smaller than the gap.
     hidden = take(hidden * np.minimum(rest / np.maximum(gaps, 1e-9), 1))
     behind_gather = take(hidden_delay.behind_gather(table, prompt) * overlaps_gather)

@@ -10,6 +10,7 @@ WORTH_A_CHANGE = 0.03
 WORTH_A_LOSS = 0.08
 WORTH_FREEING_BYTES = 1 << 30
 SHARDING = {"optimizer.shard": True, "optimizer.overlap": True}
+_SWITCH = Scenario(replaces_ddp=True)
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Advice:
     tried: list[Prediction]
     sharding: Prediction | None = None  # for a run that could shard its optimizer, and does not
     should_shard: bool = False
+    switch: Prediction | None = None  # for a watched DDP: the step with --replace-ddp
 
 
 def advise(analysis: Analysis, replay: Replay | None) -> Advice:
@@ -30,7 +32,7 @@ def advise(analysis: Analysis, replay: Replay | None) -> Advice:
     shown = min(sizes, key=lambda p: (p is not exact, p.step_ms), default=None)
     tried = [p for p in tried if p is shown or p not in sizes]
     base = exact.scenario.settings if exact else {}
-    if replay and exact:
+    if replay and base:
         both = [Scenario({**base, **p.scenario.settings}) for p in tried if p.lossy]
         tried += _predict(replay, both)
     lossy = _best([p for p in tried if p.lossy], (exact or analysis).step_ms, WORTH_A_LOSS)
@@ -39,7 +41,8 @@ def advise(analysis: Analysis, replay: Replay | None) -> Advice:
         sharding = None if analysis.is_sharded else next(_predict(replay, [Scenario(SHARDING)]), None)
         tried += [*filter(None, [sharding]), *_predict(replay, _hardware_changes(replay))]
     should_shard = sharding is not None and _is_worth_sharding(sharding, analysis.step_ms)
-    return Advice(exact, lossy, _could_share_memory(analysis), tried, sharding, should_shard)
+    switch = next((p for p in tried if p.scenario == _SWITCH), None)
+    return Advice(exact, lossy, _could_share_memory(analysis), tried, sharding, should_shard, switch)
 
 
 def _is_worth_sharding(sharding: Prediction, step_ms: float) -> bool:
@@ -51,6 +54,8 @@ def _is_worth_sharding(sharding: Prediction, step_ms: float) -> bool:
 def _config_changes(replay: Replay) -> Iterator[Scenario]:
     """In order of preference. Each exact one is tried with overlap on."""
     config = replay.config
+    if replay.analysis.stock:
+        yield _SWITCH
     overlap = {} if config.overlap else {"overlap": True}
     if overlap:
         yield Scenario(overlap)

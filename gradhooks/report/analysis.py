@@ -13,6 +13,7 @@ from gradhooks.report.lateness import FEWEST_STEPS, find_stragglers, noise_floor
 from gradhooks.report.run import Attempt, Run, Table, Wrapper
 from gradhooks.report.sample import WARM_UP_STEPS, Sample
 from gradhooks.report.slowest import SlowStep, slowest_steps
+from gradhooks.report.stock import StockDDP
 
 
 class Analysis:
@@ -37,7 +38,11 @@ class Analysis:
         self.late_ranks = [each.rank for each in self.stragglers]
         self._prompt = ~np.isin(settled.ranks, self.late_ranks)
         overlaps_gather = self.is_sharded and self.setting("optimizer", "overlap") is True
-        self.account = make_account(run, attempt, self.evaluation, self.stragglers, floor_ms, overlaps_gather)
+        self.stock = stock = StockDDP.of(wrapper)
+        hidden_ms = stock.hidden_delay_ms(steady, self._prompt) if stock and self.stragglers else 0.0
+        self.account = make_account(
+            run, attempt, self.evaluation, self.stragglers, floor_ms, overlaps_gather, hidden_ms
+        )
         # Exposed communication, wherever a user reads of it.
         self.exposed_ms = self.account.mean_ms["communication"]
         self.exposed_share = self.account.share("communication")
@@ -81,7 +86,9 @@ class Analysis:
 
     @cached_property
     def wire(self) -> Wire | None:
-        return buckets.measure(self.run, self.steady, self.plan)
+        return (
+            self.stock.wire(self.steady) if self.stock else buckets.measure(self.run, self.steady, self.plan)
+        )
 
     @cached_property
     def culprit(self) -> Culprit | None:

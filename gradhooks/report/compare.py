@@ -109,6 +109,7 @@ def _parts(analysis: Analysis) -> dict[str, float]:
 def _setup(analysis: Analysis) -> dict[str, Any]:
     model = analysis.model
     facts = {"model": model["name"], "ranks": analysis.attempt.world, "device": model["device"]}
+    facts["reduced by"] = analysis.wrapper.watched or "gradhooks"
     # A run from an earlier release lacks the keys that have been added since.
     return facts | {"carried by": model["transport"]} | dotted(to_dict(Config())) | dotted(model["config"])
 

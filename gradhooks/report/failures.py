@@ -9,6 +9,7 @@ from gradhooks.errors import name_ranks
 from gradhooks.report.run import Attempt, Event, Run
 from gradhooks.report.text import count, printable, shortened
 from gradhooks.report.wording import Line
+from gradhooks.telemetry.records import THE_LOSS
 from gradhooks.text import escaped_lines
 
 SHOWN_EVENTS = 5
@@ -84,6 +85,9 @@ class Failures:
                 "the batch and the device there" if alone else "the loss, the learning rate and the precision"
             )
             stop = "To stop at such a step: --set watchdog.on_nonfinite=error."
+            if born.parameter == THE_LOSS:  # a watched job
+                whose = f"The loss of {name_ranks(born.ranks)} was the first that was not finite."
+                stop = "With --replace-ddp, the report also names the first parameter."
             advice = [Line("Not finite", f"{whose} {spoilt}"), Line("Change", f"Look at {look}. {stop}")]
             found = advice + found if self.causes[0] == "nonfinite" else found + advice
         return found
@@ -132,7 +136,7 @@ class Failures:
             is_departure = attempt.is_elastic and not event.said_by
             return not (is_departure and attempt.ended > event.last_time + _SLACK_SECONDS)
         if event.stuck:
-            return event.last_time > attempt.ended
+            return event.last_time > max(attempt.ended, attempt.resumed)
         # Earlier releases did not mark hang warnings, but theirs name the missing ranks.
         return bool(event.ranks) and event.last_time > attempt.ended + _SLACK_SECONDS
 

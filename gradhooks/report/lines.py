@@ -28,7 +28,7 @@ REDUCTIONS = ("reduction_before", "reduction_forward", "reduction_backward")
 COLUMNS = (
     *STEP_COLUMNS,
     *("contention_ms", "input_ms", "optimizer_ms", "gc_ms", "skipped_steps", "skipped_step_ms"),
-    *("cut_off_bytes", "no_grad_ms", "passes"),
+    *("cut_off_bytes", "no_grad_ms", "extra_reductions"),
     *REDUCTIONS,
     *COLLECTIVES,
     *GATHERS,
@@ -62,6 +62,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "event": {"time": _NUMBER, "level": str, "message": str, "ranks": [int]},
     "nonfinite": {"model": int, "step": int, "ranks": [int], "parameter": str, "overflow": bool},
     "span": {"name": str, "time": _NUMBER, "duration_ms": _NUMBER},
+    "resumed": {"time": _NUMBER},
     "dropped": {"counts": dict},
     "change": {"time": _NUMBER, "seconds": _MAYBE_NUMBER, "step": int, "ranks": int}
     | {"left": [_MOVER], "joined": [_MOVER]},
@@ -96,7 +97,7 @@ def step_row(record: dict[str, Any], offset: int, places: dict[Place, int]) -> b
         skipped["step_ms"],
         record.get("cut_off_bytes", 0),
         max(record.get("no_grad_ms", 0), 0),
-        record.get("passes", 1),
+        record.get("extra_reductions", 0),
         *record.get("reduction_ms", (0, 0, 0)),
         *record.get("collective_ms", (0, 0, 0)),
         *record.get("gather_ms", (0, 0, 0)),
@@ -108,6 +109,13 @@ def step_row(record: dict[str, Any], offset: int, places: dict[Place, int]) -> b
         bool(record.get("sites")),
         offset,
     )
+
+
+def rows_before(rows: bytearray, step: int) -> bytearray:
+    """These `step_row`s, without the latest ones whose step is not before this one."""
+    while rows and struct.unpack_from("d", rows, len(rows) - ROW_BYTES)[0] >= step:
+        rows = rows[:-ROW_BYTES]
+    return rows
 
 
 def bucket_timings(line: bytes) -> list[dict[str, Any]]:

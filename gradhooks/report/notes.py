@@ -7,6 +7,7 @@ import numpy as np
 
 from gradhooks.errors import name_ranks
 from gradhooks.report.analysis import Analysis
+from gradhooks.report.replay import ONLY_STOCK_DDP
 from gradhooks.report.run import Attempt, Run
 from gradhooks.report.sample import WARM_UP_STEPS
 from gradhooks.report.text import count
@@ -96,5 +97,7 @@ def _basis(analysis: Analysis) -> Iterator[str]:
         yield f"From step {sampled_from:,} on, one step in {STRIDE} is on disk, and the slow ones."
     if analysis.wrapper.profile is None and analysis.wire and analysis.attempt.world > 1:
         yield "The gradients' profile, made after ten steps, is missing, so no other strategy was tried."
-    if analysis.wire is None and analysis.attempt.world > 1:
+    if analysis.wire is None and analysis.wrapper.watched == "ddp" and analysis.attempt.world > 1:
+        yield f"Nothing is predicted. {ONLY_STOCK_DDP}"
+    elif analysis.wire is None and not analysis.wrapper.watched and analysis.attempt.world > 1:
         yield "Bucket timings are missing, so no bucket is named and nothing is predicted."

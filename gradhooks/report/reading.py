@@ -150,6 +150,8 @@ class Reader:
             attempt.spans.setdefault(self.rank, array("d")).extend((record["time"], offset))
         elif kind == "event":
             self._add_event(attempt, Event.of(record, attempt.starts[self.rank]["clock_offset"]))
+        elif kind == "resumed":
+            attempt.resumed = max(attempt.resumed, record["time"] + attempt.starts[self.rank]["clock_offset"])
         elif kind == "dropped":
             attempt.dropped[self.rank] = record["counts"]
         elif kind in ("model", "plan", "profile", "optimizer", "scatter"):
@@ -157,11 +159,11 @@ class Reader:
 
     def _add_step(self, key: tuple[str, int], record: Record, offset: int) -> None:
         row = lines.step_row(record, offset, self.run.places)
-        if record["step"] == 0 and record.get("passes", 1) > 1:
-            # Before its first optimizer step, the rank took each pass of step 0 for a step of its own.
-            self.rows[key][self.rank] = bytearray()
+        if record.get("recount") is True and "passes" not in record:
+            # Before its first optimizer step, the rank took each pass for a step of its own.
+            self.rows[key][self.rank] = lines.rows_before(self.rows[key][self.rank], record["step"])
             for finding in self.nonfinite[key][self.rank]:
-                finding["step"] = 0
+                finding["step"] = min(finding["step"], max(record["step"] - 1, 0))
         self.rows[key][self.rank] += row
 
     def _add_event(self, attempt: Attempt, new: Event) -> None:

@@ -30,6 +30,10 @@ ERROR = (
     "In trials on 2 CPU ranks, predicted steps were within 15% of measured ones for another link, another "
     "strategy, fp16 or int8. Other codecs, other numbers of ranks, and GPUs are unchecked."
 )
+ONLY_STOCK_DDP = (
+    "A watched job gets predictions after ten steps, if it has one DistributedDataParallel on all ranks, "
+    "with no communication hook."
+)
 _MODELLED = ("overlap", "strategy.", "codec.", "optimizer.shard", "optimizer.overlap")
 
 
@@ -42,10 +46,11 @@ class Scenario:
     settings: Mapping[str, Any] = field(default_factory=dict)  # by dotted config key
     link: float | None = None  # bits a second
     ranks: int | None = None
+    replaces_ddp: bool = False  # for a watched DDP. Any setting implies it
 
     def __str__(self) -> str:
         shown = {key: str(v).lower() if isinstance(v, bool) else v for key, v in self.settings.items()}
-        parts = [f"{key}={value}" for key, value in shown.items()]
+        parts = ["--replace-ddp"] * self.replaces_ddp + [f"{key}={value}" for key, value in shown.items()]
         parts += [f"a link of {text.rate(self.link)}"] if self.link else []
         parts += [text.count(self.ranks, "rank")] if self.ranks else []
         return ", ".join(parts)
@@ -79,6 +84,8 @@ class Replay:
     """Raises `NoPrediction` if the run has no bucket timings."""
 
     def __init__(self, analysis: Analysis) -> None:
+        if analysis.wire is None and analysis.wrapper.watched:
+            raise NoPrediction(f"nothing can be predicted. {ONLY_STOCK_DDP}")
         if analysis.wire is None:
             raise NoPrediction("nothing can be predicted, since no steady step has bucket timings.")
         self.analysis, self.wire = analysis, analysis.wire
@@ -96,6 +103,8 @@ class Replay:
         self._baseline_ms = self._exposed(self.recorded, self.config, self.network, self.ranks)
 
     def predict(self, scenario: Scenario) -> Prediction:
+        if self.analysis.stock and scenario.settings:
+            scenario = replace(scenario, replaces_ddp=True)
         for key in scenario.settings:
             if not key.startswith(_MODELLED) or key == "strategy.plan":
                 raise NoPrediction(
@@ -116,8 +125,10 @@ class Replay:
         rescattered = self.sharding.scatters(config) != self.sharding.scatters(self.config)
         changes_auto = (recoded or rescattered) and bool(self.profile) and self._planned_by_auto
         replans = changes_auto or any(key.startswith("strategy.") for key in scenario.settings)
+        replans |= scenario.replaces_ddp
         schedule = self._plan(config, network.link(ranks), ranks) if replans else self.recorded
         change = self._exposed(schedule, config, network, ranks) - self._baseline_ms
+        change -= self.wire.tail_ms * scenario.replaces_ddp  # our `.grad` is a view of its bucket
         change = max(change, -self.analysis.least_wait_ms)
         update_change, gather_change = self._sharding_changes(config, network, ranks)
         exposed_ms = max(self.analysis.exposed_ms + change + gather_change, 0.0) if ranks > 1 else 0.0

@@ -153,6 +153,12 @@ class Wrapper:
     overflows: set[int] = field(default_factory=set)  # the steps that a GradScaler skipped
     first_steps: dict[int, int] = field(default_factory=dict)  # the `first_step` that each rank recorded
 
+    @property
+    def watched(self) -> str | None:
+        """What reduces a watched job's gradients: ddp, fsdp2 or other. None for our own wrapper."""
+        kind = self.model.get("watched")
+        return kind if kind in (None, "ddp", "fsdp2") else "other"
+
 
 @dataclass
 class Attempt:
@@ -162,6 +168,7 @@ class Attempt:
     wrappers: dict[int, Wrapper] = field(default_factory=dict)
     events: dict[tuple[str, str], Event] = field(default_factory=dict)  # by level and message
     spans: dict[int, array] = field(default_factory=dict)  # by rank: time, then file offset, of each
+    resumed: float = 0.0  # when a wait that a rank had warned of last came to an end
     dropped: dict[int, Record] = field(default_factory=dict)
     changes: list[Record] = field(default_factory=list)  # the changes of ranks that led to this attempt
 

@@ -36,9 +36,14 @@ class Savings:
 
 
 def find_savings(analysis: Analysis) -> Savings | None:
-    """None for one rank, or where a codec decides what is sent."""
+    """None for one rank, for a watched job, or where a codec decides what is sent."""
     ranks, plan, scatters = analysis.attempt.world, analysis.plan, analysis.scatters
-    if ranks == 1 or not plan or analysis.setting("codec", "name", "none") != "none":
+    if (
+        ranks == 1
+        or not plan
+        or analysis.wrapper.watched
+        or analysis.setting("codec", "name", "none") != "none"
+    ):
         return None
     if (total := sum(bucket["bytes"] for bucket in plan["buckets"])) <= 0:
         return None

@@ -18,7 +18,7 @@ from gradhooks.report.replay import ERROR, NoPrediction, Prediction, Replay, Sce
 from gradhooks.report.run import Attempt, Run
 from gradhooks.report.savings import find_savings
 from gradhooks.report.text import count, ms, percent, printable, rate
-from gradhooks.report.wording import Line
+from gradhooks.report.wording import WATCHED, Line
 
 ENOUGH_STEPS = 30
 
@@ -89,11 +89,16 @@ class Report:
             name = printable(a.model["name"], 60)
             parts.insert(0, f"wrapper {a.wrapper.number} ({name})" if self.others else name)
             parts.append(printable(f"{a.model['transport']} on {a.model['device'].partition(':')[0]}", 60))
+            parts += [WATCHED[a.wrapper.watched]] if a.wrapper.watched else []
             if a.plan:
                 parts.append(
                     f"{count(len(a.plan['buckets']), 'bucket')} by {printable(a.plan['strategy'], 60)}"
                 )
-            parts += [f"link measured at {rate(self.link_rate)}"] if self.link_rate else []
+            parts += (
+                [f"link {'estimated' if a.stock else 'measured'} at {rate(self.link_rate)}"]
+                if self.link_rate
+                else []
+            )
         return ", ".join(parts)
 
     @property
@@ -136,6 +141,7 @@ class Report:
             "sharding": _prediction(sharding) | {"advised": advice.should_shard}
             if advice and sharding
             else None,
+            "switch": _prediction(advice.switch) if advice and advice.switch else None,
             "prediction_error": ERROR,
             "wrappers": [_figures(analysis) for analysis in wrappers],
             "attempts": [_attempt(attempt) for attempt in self.run.attempts],
@@ -248,6 +254,7 @@ def _details(judgement: Judgement, cause: str | None) -> dict[str, Any]:
         "late_ranks": [asdict(each) for each in analysis.stragglers],
         "slowest_steps": [asdict(each) for each in analysis.slowest],
         "steady_steps": len(analysis.steady),
+        "watched": analysis.wrapper.watched,
         "device": analysis.model["device"],
         "transport": analysis.model["transport"],
         "late_ms_by_rank": dict(zip(map(str, analysis.settled.ranks), late.tolist(), strict=True)),

@@ -63,7 +63,9 @@ def lines(judgement: Judgement, leading: str) -> list[Line]:
         savings.saved_bytes > 0 or "communication" in judgement.causes
     ):
         found.append(Line("Bytes", str(savings)))
-    if judgement.advice.should_shard and (sharding := judgement.advice.sharding):
+    if judgement.advice.switch:
+        found += communication.switching(judgement)
+    elif judgement.advice.should_shard and (sharding := judgement.advice.sharding):
         memory = f"{size(sharding.saved_memory_bytes)} less memory on each rank"
         found.append(
             Line("Sharding", f"{communication.predicted(sharding)}, and {memory}, with the same weights.")

@@ -17,6 +17,7 @@ PARTS = {
     "restarts": "restarts",
     "membership": "ranks leaving and joining",
 }
+WATCHED = {"ddp": "watched under stock DDP", "fsdp2": "watched under FSDP2", "other": "watched"}
 PHASES = {
     "before_forward": "before forward",
     "optimizer": "in the optimizer",

@@ -144,6 +144,8 @@ class StepRecord(TypedDict):
     no_grad_ms: NotRequired[float]  # in a model's passes under no_grad, between a backward and a forward
     sites: NotRequired[dict[str, list[float]]]  # the costliest of the script's collectives: calls and ms
     passes: NotRequired[int]  # how many timed backward passes the step had, if more than one
+    extra_reductions: NotRequired[int]  # how many of those could have run under no_sync, and did not
+    recount: NotRequired[bool]  # the earlier lines from this number on were passes of the step before it
     gc_ms: NotRequired[float]  # in Python's collector
     places: NotRequired[dict[str, list[str]]]  # by phase, the `Place` where the rank was seen most
     skipped: NotRequired[Skipped]  # added by the recorder
@@ -170,6 +172,13 @@ class EventRecord(TypedDict):
     ranks: list[int]  # the ranks at fault, if known
     stuck: NotRequired[bool]  # this is a warning of a long wait
     attempt: NotRequired[int]  # in the launcher's own file
+
+
+class ResumedRecord(TypedDict):
+    """The long wait that this rank warned of is over."""
+
+    kind: Literal["resumed"]
+    time: float
 
 
 class Mover(TypedDict):

@@ -9,17 +9,18 @@ import pytest
 import torch
 from torch import nn
 
+from gradhooks.report.summary import summarize
 from gradhooks.telemetry import folder as run_folder
 from tests.observe.support import observed, records
 
-PASSES, STEPS = 3, 7
+PASSES, STEPS = 2, 7
 
 
 def final_steps(folder, rank=0):
-    """A line with several passes replaces the earlier lines from its number on."""
+    """A line replaces the earlier lines from its number on."""
     steps = []
     for each in records(folder, rank, "step"):
-        steps = [*(s for s in steps if "passes" not in each or s["step"] < each["step"]), each]
+        steps = [*(s for s in steps if s["step"] < each["step"]), each]
     return steps
 
 
@@ -48,8 +49,11 @@ def test_accumulated_passes_are_one_step(run_on, tmp_path, kind, no_sync):
     assert [each["step"] for each in steps] == list(range(STEPS))
     for each in steps[1:]:
         assert each["input_ms"] > 5 * PASSES - 1 and each["end"] > each["input_ms"] + each["optimizer_ms"]
-        assert no_sync or (each["passes"] == PASSES and each["reduction_ms"][1] > 0)
+        assert each.get("extra_reductions") == (None if no_sync else PASSES - 1)
+        assert no_sync or each["reduction_ms"][1] > 0
     assert records(tmp_path, 1, "nonfinite")[0]["step"] == 5
+    data = summarize(tmp_path).to_json()
+    assert (data["steps"], data["nonfinite"]["step"], data["nonfinite"]["ranks"]) == (STEPS, 5, [1])
 
 
 def _adversaries(rank, world, folder):
@@ -66,6 +70,7 @@ def _adversaries(rank, world, folder):
 def test_a_round_of_two_optimizers_is_one_step_of_a_watched_job(run, tmp_path):
     run(2, _adversaries, tmp_path)
     assert [each.get("passes", 1) for each in final_steps(tmp_path)] == [1, *[2] * (STEPS - 1), 1]
+    assert not any("extra_reductions" in each for each in final_steps(tmp_path))
 
 
 def _one_rank_joins(rank, world, folder):

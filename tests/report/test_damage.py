@@ -132,7 +132,7 @@ def test_any_damage_still_gives_a_report(tmp_path, capsys, seed):
     )
     more |= dict(reduction_ms=[0, 1, 0], sites={"barrier at a.py:1 in f": [1, 0.9]})
     job = Job(2, chance.choice([1, 3, 8, 20]), transformer(2), first_step=100)
-    job.fields = lambda step, _: more | dict(no_grad_ms=5.0 * (step % 3 == 2), passes=1 + (step > 0))
+    job.fields = lambda step, _: more | dict(no_grad_ms=5.0 * (step % 3 == 2), extra_reductions=int(step > 0))
     job.write(tmp_path)
     append(tmp_path, 0, event(99, "rank 1 is missing", "warning", stuck=True))
     (tmp_path / folder.DRIVER).write_text(4 * (json.dumps(event(99, "rank 1 exited", attempt=0)) + "\n"))

@@ -84,7 +84,7 @@ def test_with_two_ranks_the_late_one_does_not_set_the_standard(tmp_path):
 
 def test_waiting_for_the_reductions_of_earlier_passes_is_communication(tmp_path):
     job = Job(2, 60, SMALL, gbit=25, work_ms=(4, 500, 120), noise_ms=0.1)
-    job.fields = lambda *_: {"passes": 4, "reduction_ms": [0, 300, 0]}
+    job.fields = lambda *_: {"extra_reductions": 3, "reduction_ms": [0, 300, 0]}
     data = judged(job, tmp_path)
     assert data["cause"] == "communication" and any("gradients 4 times" in line for line in data["verdict"])
     assert [data["wire_ms"], data["forward_ms"]] == pytest.approx([301, 200], abs=1)

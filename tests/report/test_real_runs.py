@@ -24,18 +24,20 @@ def check(results, folder, trouble):
     said = found(data)
     assert said._replace(doing=truth.doing and said.doing) == truth, data["verdict"]
     for stats, clock_ms, _ in results:
-        assert stats["mean_step_ms"] == pytest.approx(clock_ms, rel=0.1)
         assert data["mean_step_ms"] == pytest.approx(clock_ms, rel=0.1)
-        assert stats.keys() - {"buckets", "bytes"} <= data.keys()
+        if stats is not None:
+            assert stats["mean_step_ms"] == pytest.approx(clock_ms, rel=0.1)
+            assert stats.keys() - {"buckets", "bytes"} <= data.keys()
+    assert (data["evaluation_ms"] > 0) == ("validation" in trouble)
     assert not data["nonfinite"] or data["nonfinite"]["step"] == NAN_STEP
     assert_nested(export(folder))
 
 
-def plant_and_check(run, device, tmp_path, trouble):
+def plant_and_check(run, device, tmp_path, trouble, kind="gradhooks"):
     """A busy machine's own pauses can be the larger trouble. Only if the clock shows some, plant more."""
     for unit in UNITS:
         folder = tmp_path / str(unit)
-        results = run(2, train, device, folder, trouble, unit=unit, steps=28)
+        results = run(2, train, device, folder, trouble, unit=unit, steps=28, kind=kind)
         try:
             return check(results, folder, trouble)
         except AssertionError:
@@ -59,6 +61,25 @@ def test_a_slow_link_is_communication(namespaces, tmp_path):
 @pytest.mark.parametrize("trouble", ON_CUDA_TOO)
 def test_a_devices_clock_finds_it_too(run_nccl, tmp_path, trouble):
     plant_and_check(run_nccl, "cuda", tmp_path, trouble)
+
+
+# benchmarks/report_accuracy.py runs every trouble under every kind of wrapper.
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "trouble"),
+    [
+        ("ddp", "slow rank"),
+        ("ddp", "NaN input"),
+        ("fsdp2", "one rank pauses"),
+        ("fsdp2", "slow loader"),
+        ("by hand", "slow optimizer, then an all-reduce"),
+    ],
+)
+def test_a_watched_job_gets_the_same_cause(run_on, tmp_path, kind, trouble, device):
+    def run(world, function, _, *args, **kwargs):
+        return run_on(world, function, *args, **kwargs)
+
+    plant_and_check(run, device, tmp_path, trouble, kind)
 
 
 def test_with_no_trouble_no_rank_is_named(run, tmp_path):

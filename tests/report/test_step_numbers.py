@@ -56,7 +56,8 @@ def test_passes_that_were_taken_for_steps_are_replaced_by_the_step_they_make_up(
     append(tmp_path, 1, nan(5))
     for rank in range(job.ranks):
         steps = zip(range(3), job._simulate(), strict=False)
-        append(tmp_path, rank, *(job._record(number, rank, *step) | {"passes": 8} for number, step in steps))
+        _, second, third = (job._record(number, rank, *step) for number, step in steps)
+        append(tmp_path, rank, second | {"recount": True}, second | {"passes": 8}, third | {"passes": 8})
     data = summarize(tmp_path).to_json()
     assert (data["steps"], data["nonfinite"]["step"]) == (3, 0) and status(tmp_path).startswith("step 2, ")
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from gradhooks import telemetry
 from gradhooks._torch.patches import Holder, Patch, patch
 from gradhooks.observe import calls, loop
 from gradhooks.observe.hangs.exchange import Exchange
@@ -74,12 +75,21 @@ class _Observer(threading.Thread):
             events.report("warning", f"the search for hangs is off after {type(error).__name__}: {error}")
         finally:
             self._end_exchange()
+        if self._has_warned and self._standstill.has_moved(time.monotonic()):
+            self._resume()
+
+    def _resume(self) -> None:
+        """So that the report does not take a long barrier after the last step for a hang."""
+        self._has_warned = False
+        telemetry.emit_all({"kind": "resumed", "time": time.time()})
+        telemetry.flush_all()
 
     def _tick(self, now: float) -> None:
         standstill = self._standstill
         if standstill.has_moved(now):
-            self._has_warned = False
             self._end_exchange()
+            if self._has_warned:
+                self._resume()
         group = dist.group.WORLD
         if now - standstill.since < self.warn_after / 2 or group is None or group.size() == 1:
             return

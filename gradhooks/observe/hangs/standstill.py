@@ -39,8 +39,8 @@ class Standstill:
         self._line = self._stack = ""
 
     def has_moved(self, now: float) -> bool:
-        """Whether a collective or a phase of a step has begun since the last call."""
-        progress = calls.begun, loop.announcements
+        """Whether a collective has begun or ended since the last call, or a phase of a step has."""
+        progress = calls.progress, loop.announcements
         was_suspended = now - self._ticked > _SUSPENDED_SECONDS  # perhaps together with the whole job
         has_moved = progress != self._progress or was_suspended
         self._progress, self._ticked = progress, now

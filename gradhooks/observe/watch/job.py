@@ -49,7 +49,7 @@ class WatchedJob:
         self._profile: DDPProfile | None = None
         self._losses: LossCheck | None = None
         self._hooks = ExitStack()  # those that last for one backward
-        self._is_computing = False
+        self._is_computing = self._reduces = False  # of the running backward
 
     def open_file(self) -> None:
         """So that a warning or an error is recorded even before the first step."""
@@ -113,7 +113,7 @@ class WatchedJob:
                 self._hooks.callback(node.register_prehook(partial(self._root_reached, call)).remove)
             if self._profile is not None and syncing and len(self._ddps) == 1:
                 self._profile.follow_backward(syncing[0], nodes, self._hooks)
-        self._syncing, self._is_computing = [], True
+        self._syncing, self._is_computing, self._reduces = [], True, bool(syncing)
         log.timeline.forward_ended()
         log.timeline.backward_began()
         return True
@@ -130,7 +130,7 @@ class WatchedJob:
             return
         self._end_computing()
         with plain_torch():
-            number = log.steps.pass_ended(log.steps.begins_step, partial(_parameters, model))
+            number = log.count_pass(log.steps.begins_step, self._reduces, partial(_parameters, model))
             log.timeline.step_ended(number, plan=0, extra_bytes=0, cut_off_bytes=0, details=None)
             losses.read(at_once=False)
             if self._profile is not None and self._profile.record_if_complete():
@@ -184,7 +184,8 @@ class WatchedJob:
         }
         about |= {"copies_back": not ddp.gradient_as_bucket_view} if ddp else {}
         log = self._log = RunLog(self._identity, 0, lambda record: None)
-        log.describe(self._config, clock, about)
+        # The other tables of the config would only say how our own wrapper is to work.
+        log.describe(Config(telemetry=self._config.telemetry, watchdog=self._config.watchdog), clock, about)
         log.timeline.stopwatch.on_failure = self._fail
         self._losses = LossCheck(log, self._identity.rank, self._config.watchdog.on_nonfinite != "ignore")
         if ddp is not None and self._identity.world > 1 and log.recorder.folder is not None:
