@@ -33,6 +33,7 @@ import gradhooks
 from gradhooks.bench.spec import Contender, Job, ours
 from gradhooks.bench.trainer import Trainer
 from gradhooks.observe.nonfinite import NonFiniteCheck
+from gradhooks.observe.own_norms import OwnNorms
 from gradhooks.observe.run_log import RunLog
 from gradhooks.observe.stopwatch import Stopwatch
 from gradhooks.observe.timeline import Timeline
@@ -215,8 +216,9 @@ def _cost_on_rank(rank: int, world: int, workload: str, folder: str) -> list[flo
 
     count("telemetry", Timeline, "forward_began forward_ended backward_began backward_ended step_ended")
     count("telemetry", Stopwatch, "optimizer_began optimizer_ended wait_began wait_ended pass_began sample")
-    count("telemetry", RunLog, "catch_up")
-    count("check", NonFiniteCheck, "start check_finite findings step_ended")
+    count("telemetry", RunLog, "catch_up count_pass sample_figures")
+    count("check", NonFiniteCheck, "start findings")
+    count("check", OwnNorms, "check_gradients check_slots pass_ended")
     contender, steps = ours("gradhooks", {}), 30
     trainer = Trainer(
         contender, Job("time", workload, [contender], steps, "cpu", False, folder), torch.device("cpu")

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from gradhooks.handle import Handle as Handle
     from gradhooks.hooks.grad_hooks import register_grad_hook as register_grad_hook
     from gradhooks.hooks.reduce_hooks import register_reduce_hook as register_reduce_hook
+    from gradhooks.observe.loggers import stats as stats
     from gradhooks.observe.watch import watch as watch
     from gradhooks.op_hooks import ParamOpHook as ParamOpHook
     from gradhooks.op_hooks import use_hooks as use_hooks
@@ -55,6 +56,7 @@ _NAMES = {
     ],
     "hooks.grad_hooks": ["register_grad_hook"],
     "handle": ["Handle"],
+    "observe.loggers": ["stats"],
     "observe.watch": ["watch"],
     "op_hooks": ["ParamOpHook", "use_hooks"],
     "parallel": ["DataParallel"],

@@ -21,12 +21,12 @@ from gradhooks._torch.capture import hidden_from_dynamo, skipped_by_dynamo
 from gradhooks._torch.names import needs
 from gradhooks._torch.patches import Patch
 
-Listener = Callable[[Module], Callable[[], None] | None]
-"""It is called as a module's call begins. What it returns is called as that call ends."""
+Listener = Callable[[Module, Any], Callable[[], None] | None]
+"""It is given a module and its arguments as the call begins. What it returns is called as that call ends."""
 
 _ATTRIBUTE = "_compiled_call_impl"
 _inside: set[int] = set()  # the threads that are inside a module's call
-_listener: Listener = lambda module: None  # noqa: E731
+_listener: Listener = lambda module, arguments: None  # noqa: E731
 
 
 @needs("torch.nn:Module._compiled_call_impl", "torch.nn:Module._call_impl", otherwise=lambda *_: None)
@@ -36,6 +36,10 @@ def listen_to_calls(changes: Patch, kind: type[Module], listener: Listener) -> N
     _listener = listener
     changes.wrap(kind, _ATTRIBUTE, _in_place_of_none)
     changes.wrap(Module, "compile", _listening_after_compile)
+
+
+def is_inside_a_call() -> bool:
+    return get_ident() in _inside
 
 
 class _OutermostCall:
@@ -57,7 +61,7 @@ def _call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
 
 @skipped_by_dynamo
 def _around(module: Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    ended = _begin(module)
+    ended = _begin(module, (args, kwargs))
     _inside.add(thread := get_ident())
     try:
         return call(*args, **kwargs)
@@ -68,8 +72,8 @@ def _around(module: Module, call: Callable[..., Any], args: Any, kwargs: Any) ->
 
 
 @hidden_from_dynamo
-def _begin(module: Module) -> Callable[[], None] | None:
-    return _listener(module)
+def _begin(module: Module, arguments: Any) -> Callable[[], None] | None:
+    return _listener(module, arguments)
 
 
 def _listening_after_compile(original: Callable[..., None]) -> Callable[..., None]:

@@ -42,6 +42,28 @@ def is_fully_sharded(model: torch.nn.Module | None) -> bool:
     return model is not None and any(isinstance(each, kind) for each in model.modules())
 
 
+def data_parallel_ranks(ddp: DistributedDataParallel | None, model: Any) -> list[int]:
+    """The ranks that should each have a batch of their own, this one among them. Empty if that is unknown."""
+    if ddp is not None:
+        return dist.get_process_group_ranks(ddp.process_group)
+    if model is None:
+        return []
+    if f"{_FSDP2}._fully_shard" in sys.modules and is_fully_sharded(model):
+        states = (each._get_fsdp_state() for each in model.modules() if hasattr(each, "_get_fsdp_state"))
+        groups = (group for each in states for group in _parameter_groups(each))
+        return next((group.mesh_info.mesh.mesh.flatten().tolist() for group in groups), [])
+    # A hand-written loop may be parallel in any way. It is taken to be data-parallel only in the plain case.
+    has_other_groups = dist.get_pg_count() > 1
+    is_divided = any(type(each) is not torch.nn.Parameter for each in model.parameters())
+    return [] if has_other_groups or is_divided else list(range(dist.get_world_size()))
+
+
+def _parameter_groups(state: Any) -> list[Any]:
+    """Earlier releases of torch have one group at most."""
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
+
+
 def has_gather_pending(group: Any) -> bool:
     return getattr(group, "_all_gather_result", True) is not None
 

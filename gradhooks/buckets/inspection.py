@@ -1,4 +1,4 @@
-"""What reads this rank's own gradients on their way in: the NaN check, and the planner's samples.
+"""What reads this rank's own gradients on their way in: the check of their norms, and the planner.
 
 An all-reduce overwrites its bucket, so a check of the bucket would have to come first, and hold the transfer
 up. On a device, the check therefore reads autograd's own tensors instead, once their copy has been launched.
@@ -15,14 +15,13 @@ from gradhooks._torch.autograd import foreach_norm
 
 
 class Check(Protocol):
-    def check_finite(self, values: torch.Tensor, numbers: Sequence[int], row_size: int = 0) -> None:
-        """At a part of one gradient, or at a span of slots with its row_size."""
+    def check_gradients(
+        self, grads: Sequence[torch.Tensor], numbers: Sequence[int], scale: float = 1.0
+    ) -> None:
+        """Read these gradients or parts of gradients, which have been multiplied by `scale`."""
 
-    def check_largest(self, largest: torch.Tensor, numbers: Sequence[int], turn: int | None = None) -> None:
-        """At the largest magnitude of each of these gradients."""
-
-    def take_turn(self) -> int:
-        """A place in the order of arrival, for gradients that may be looked at later."""
+    def check_slots(self, region: torch.Tensor, numbers: Sequence[int], row_size: int, scale: float) -> None:
+        """Read neighbouring slots, whose sizes are multiples of `row_size`."""
 
 
 def largest_magnitudes(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -55,12 +54,12 @@ class Inspector:
             self._sampled.update(new)
             self.samples.append((list(new), largest_magnitudes(list(new.values()))))
 
-    def look_later(self, numbers: Sequence[int], grads: Sequence[torch.Tensor]) -> None:
-        """At tensors that no transfer overwrites. `catch_up` must follow on the same stream."""
+    def check_later(self, numbers: Sequence[int], grads: Sequence[torch.Tensor]) -> None:
+        """For tensors that no transfer overwrites. `catch_up` must follow on the same stream."""
         self._waiting.setdefault(get_ident(), []).append((numbers, grads))
 
     def catch_up(self) -> None:
         """Once whatever could leave has been launched."""
         for numbers, grads in self._waiting.pop(get_ident(), ()):
             assert self.check is not None
-            self.check.check_largest(largest_magnitudes(grads), numbers)
+            self.check.check_gradients(grads, numbers)

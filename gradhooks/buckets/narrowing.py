@@ -13,7 +13,7 @@ import torch
 
 from gradhooks._torch.autograd import foreach_copy, foreach_max, foreach_zero
 from gradhooks.buckets.buffer import GradientBuffer
-from gradhooks.buckets.inspection import Check, largest_magnitudes
+from gradhooks.buckets.inspection import Check
 from gradhooks.buckets.layout import Bucket
 from gradhooks.comm.stream import Channel, Readback
 from gradhooks.comm.waits import Waits
@@ -33,7 +33,6 @@ class _Sent(NamedTuple):
 
     bucket: Bucket
     grads: dict[int, torch.Tensor]
-    turn: int | None  # in the NaN check's order
 
 
 class Narrower:
@@ -83,7 +82,7 @@ class Narrower:
         self, bucket: Bucket, grads: dict[int, torch.Tensor], differences: list[torch.Tensor]
     ) -> None:
         """Keep each gradient until it is known whether its tensor in `differences` is all zeros."""
-        sent = _Sent(bucket, grads, self._check.take_turn() if self._check else None)
+        sent = _Sent(bucket, grads)
         self._unchecked.append((sent, differences))
 
     def catch_up(self) -> None:
@@ -93,6 +92,8 @@ class Narrower:
             # As bytes, since torch reduces those several times as fast on CPU.
             answers = torch.stack(list(foreach_max([each.view(torch.uint8) for each in differences])))
             self._unread.append((sent, Readback(answers, self._channels[answers.device].stream.clock)))
+            if self._check and (grads := {n: grad for n, grad in sent.grads.items() if grad.numel()}):
+                self._check.check_gradients(list(grads.values()), list(grads))
         self.read_answers(math.inf)
 
     def read_answers(self, most_unread_bytes: float = 0) -> None:
@@ -112,6 +113,5 @@ class Narrower:
     def _keep_misfits(self, sent: _Sent, differs: Sequence[int]) -> None:
         grads = {n: grad for (n, grad), lost in zip(sent.grads.items(), differs, strict=True) if lost}
         self.misfits |= grads
-        if self._check and grads:
+        if grads:  # the repair will read them
             self._channels[sent.bucket.kind.device].stream.before_reading(grads.values())
-            self._check.check_largest(largest_magnitudes(list(grads.values())), list(grads), sent.turn)

@@ -14,7 +14,7 @@ import torch
 
 from gradhooks._torch.autograd import foreach_copy, foreach_zero
 from gradhooks.buckets.buffer import GradientBuffer
-from gradhooks.buckets.inspection import Inspector
+from gradhooks.buckets.inspection import Check, Inspector
 from gradhooks.buckets.layout import Batch, Bucket
 from gradhooks.buckets.narrowing import Narrower
 from gradhooks.comm.stream import Channel, CommStream
@@ -131,23 +131,23 @@ class Packer:
         if batch.is_compact and self.narrower:
             self.narrower.hold(number, part)
             return
+        if self.inspector.checks_later and not view.is_cpu and part is not view and part.numel():
+            self.inspector.check_later((number,), (part,))
+        else:
+            self.show(number, part)
         if is_first:
             torch.mul(part, self.scale, out=view)
         else:
             view.add_(part, alpha=self.scale)
-        if self.inspector.checks_later and not view.is_cpu and part is not view and part.numel():
-            self.inspector.look_later((number,), (part,))
-        else:
-            self.show(number, view)
 
     def sample(self, number: int, part: torch.Tensor) -> None:
         if self.inspector.takes_samples:
             self.inspector.sample((number,), (part,))
 
-    def show(self, number: int, part: torch.Tensor) -> None:
-        """For a part of a gradient that is written straight to its slot, or travels outside the buckets."""
-        if self.inspector.check:
-            self.inspector.check.check_finite(part, (number,))
+    def show(self, number: int, part: torch.Tensor, scale: float = 1.0) -> None:
+        """Have a part of a gradient checked at once. It has been multiplied by `scale`."""
+        if self.inspector.check and part.numel():
+            self.inspector.check.check_gradients((part,), (number,), scale)
 
     def begin(self, number: int) -> bool:
         """The caller is about to write the slot. True if it is the first to, and so must overwrite."""
@@ -177,13 +177,26 @@ class Packer:
                 self.narrower.hold(number, grad)
         elif numbers:
             views = list(map(self.buffer.views.__getitem__, numbers))
+            check, on_cpu = self.inspector.check, batch.kind.device.type == "cpu"
+            # On a device the copy divides only the large gradients, so such slots have no common scale.
+            one_by_one = not on_cpu and (batch.is_coarse or (bool(batch.large) and self.scale != 1))
+            if check and one_by_one:
+                self._check_each(check, numbers, grads, is_overwritten=any(map(is_, grads, views)))
             self._copy(batch, numbers, views, grads)
-            if not (check := self.inspector.check):
-                return
-            if self.inspector.checks_later and batch.is_coarse and not any(map(is_, grads, views)):
-                self.inspector.look_later(numbers, grads)
-            else:  # on CPU, the slots are still in cache
-                check.check_finite(self.buffer.region(batch), batch.numbers, batch.row_size)
+            if check and not one_by_one:  # on CPU, the slots are still in cache
+                scale = self.scale if on_cpu else 1.0
+                check.check_slots(self.buffer.region(batch), batch.numbers, batch.row_size, scale)
+
+    def _check_each(
+        self, check: Check, numbers: Sequence[int], grads: list[torch.Tensor], is_overwritten: bool
+    ) -> None:
+        if not all(map(torch.Tensor.numel, grads)):
+            numbers = [number for number, grad in zip(numbers, grads, strict=True) if grad.numel()]
+            grads = [grad for grad in grads if grad.numel()]
+        if grads and self.inspector.checks_later and not is_overwritten:
+            self.inspector.check_later(numbers, grads)
+        elif grads:
+            check.check_gradients(grads, numbers)
 
     def _copy(
         self, batch: Batch, numbers: Sequence[int], views: list[torch.Tensor], grads: list[torch.Tensor]

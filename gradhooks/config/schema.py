@@ -105,6 +105,29 @@ class TelemetryConfig:
     prometheus_host: Annotated[str, Key(values.address)] = "127.0.0.1"
     """The address to serve them on."""
 
+    loggers: Annotated[bool, Key(values.boolean)] = True
+    """Under Trainer and Lightning, also send the figures to the job's own loggers."""
+
+
+@dataclass(frozen=True)
+class FindingsConfig:
+    """Which mistakes are looked for. None of them raises an error."""
+
+    same_data: Annotated[bool, Key(values.boolean)] = True
+    """Data-parallel ranks train on the same samples."""
+
+    repeated_epoch: Annotated[bool, Key(values.boolean)] = True
+    """A shuffling sampler gives the same order in each epoch."""
+
+    unneeded_sync: Annotated[bool, Key(values.boolean)] = True
+    """Gradients accumulate without `no_sync`."""
+
+    spike: Annotated[bool, Key(values.boolean)] = True
+    """A gradient's norm jumps far above its recent range."""
+
+    memory_growth: Annotated[bool, Key(values.boolean)] = True
+    """A rank's memory grows with every step."""
+
 
 @dataclass(frozen=True)
 class WatchdogConfig:
@@ -169,6 +192,7 @@ class Config:
     """float32: 16-bit parameters get float32 gradients. Unset: the gradient's own dtype."""
 
     optimizer: Annotated[OptimizerConfig, Section()] = field(default_factory=OptimizerConfig)
+    findings: Annotated[FindingsConfig, Section()] = field(default_factory=FindingsConfig)
 
 
 def _declared(table: type, prefix: str = "") -> Iterator[tuple[str, Key | Section]]:

@@ -5,6 +5,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from inspect import signature
@@ -17,6 +18,7 @@ import torch.distributed as dist
 
 from gradhooks._torch.capture import hidden_from_dynamo
 from gradhooks._torch.distributed import decorate_collectives, decorate_waits
+from gradhooks._torch.module_calls import is_inside_a_call
 from gradhooks._torch.patches import Patch, patch
 from gradhooks.observe import loop
 from gradhooks.telemetry.places import call_site
@@ -40,6 +42,7 @@ class GroupLog:
 
     group: "weakref.ref[dist.ProcessGroup]"
     count: int = 0
+    is_used_in_forward: bool = False  # by the script itself, as tensor and sequence parallelism do
     latest: deque[Call] = field(default_factory=lambda: deque(maxlen=_KEPT_CALLS))
 
 
@@ -74,6 +77,16 @@ def note(group: dist.ProcessGroup, call: Call) -> None:
     log.count, progress = log.count + 1, progress + 1
 
 
+def partners_in_forward() -> list[int]:
+    """The ranks with which this one has exchanged tensors inside a model's forward."""
+    groups = (log.group() for log in logs.copy().values() if log.is_used_in_forward)
+    with suppress(KeyError, ValueError):  # a group has been destroyed
+        return sorted(
+            {rank for each in groups if each is not None for rank in dist.get_process_group_ranks(each)}
+        )
+    return []
+
+
 def _logged(collective: Callable[..., Any]) -> Callable[..., Any]:
     parameters, name = list(signature(collective).parameters), collective.__name__
     places = [parameters.index(each) if each in parameters else sys.maxsize for each in ("group", "async_op")]
@@ -90,6 +103,8 @@ def _logged(collective: Callable[..., Any]) -> Callable[..., Any]:
         group = dist.group.WORLD if group is None else group
         if name not in _BETWEEN_TWO and isinstance(group, dist.ProcessGroup):
             note(group, call)
+            if is_inside_a_call() and caller is not None and "/torch/" not in caller.f_code.co_filename:
+                logs[group.group_name].is_used_in_forward = True
         return _run(call, partial(collective, *args, **kwargs), not is_async and not _is_fsdp2(caller))
 
     return logged

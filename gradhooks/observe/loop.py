@@ -28,8 +28,8 @@ passes = 0
 """How many passes of models have begun."""
 wrappers_passes = 0
 """How many forwards and backwards of a `gradhooks.DataParallel` have begun."""
-on_training_pass: Callable[[torch.nn.Module], None] | None = None
-"""Is told of each outermost call of a model with gradients on. Only a watched job sets it."""
+on_training_pass: Callable[[torch.nn.Module, object], None] | None = None
+"""Is given the module and arguments of each outermost call with gradients on. Only a watched job sets it."""
 
 
 @patch("timing of the loop", runs_hooks=True)
@@ -101,14 +101,14 @@ def _tell_each(stopwatches: list[Stopwatch] | None, news: Callable[..., Any], *a
         _tell(stopwatch, news, *arguments)
 
 
-def _pass_began(module: torch.nn.Module) -> Callable[[], None] | None:
+def _pass_began(module: torch.nn.Module, arguments: object) -> Callable[[], None] | None:
     """A module without parameters is no model. It may be a loss, or a transform inside a data loader."""
     global passes
     if not (_followed or on_training_pass) or in_backward() or next(module.parameters(), None) is None:
         return None
     passes, has_grad = passes + 1, torch.is_grad_enabled()
     if has_grad and on_training_pass is not None:
-        on_training_pass(module)
+        on_training_pass(module, arguments)
     timing = [each for each in _stopwatches() if _tell(each, Stopwatch.pass_began, has_grad)]
     return partial(_tell_each, timing, Stopwatch.pass_ended) if timing else None
 

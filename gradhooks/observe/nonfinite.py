@@ -1,17 +1,11 @@
 """Find where a NaN or an infinity was born: the first step, rank and parameter, before the sum hid it.
 
-Each rank checks its own gradients as they enter the buffer. Under CUDA the answers reach each host some
+Each rank measures its own gradients (`own_norms.py`). Under CUDA the answers reach each host some
 steps later, so a step is judged only once every rank has said that it has read that far.
 """
 
-import cmath
 import math
-import time
-import weakref
-from bisect import bisect_right
-from collections import deque
-from collections.abc import Mapping, Sequence
-from itertools import count
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,13 +13,13 @@ import torch
 from gradhooks.buckets.layout import Layout
 from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.control import set_bits
-from gradhooks.comm.stream import Clock, Readback, Stamp
+from gradhooks.comm.stream import Clock
 from gradhooks.errors import name_ranks
-from gradhooks.observe.scaler import ScalerWatch
+from gradhooks.observe.findings.spikes import Jump, RecentNorms
+from gradhooks.observe.own_norms import OwnNorms
 from gradhooks.telemetry.records import THE_LOSS, NonFiniteRecord
 
-_READ_EVERY = 1.0  # seconds
-_LAST_WAIT = 1.0
+_LEAST_SCALE = 2.0**-10  # a loss that is scaled down this far does not overflow because of its scale
 
 
 class Finding(NamedTuple):
@@ -43,102 +37,35 @@ def merge_findings(one: Sequence[Any], other: Sequence[Any]) -> Finding:
     return first._replace(ranks=f"{ranks:x}", overflow=first.overflow and second.overflow)
 
 
-class _Check(NamedTuple):
-    """Of neighbouring slots, cut into rows of `row_size` values. If that is 0, each gradient is a row."""
-
-    step: int
-    turn: int
-    layout: Layout
-    numbers: Sequence[int]
-    row_size: int
-    flag: torch.Tensor  # NaN if a row is not finite, or else 0
-    row: torch.Tensor  # the first such
-    scaler: "weakref.ref[torch.amp.GradScaler] | None"  # that scaled these gradients
-
-    def parameter(self, row: int) -> str:
-        if not self.row_size:
-            return self.layout.names[self.numbers[row]]
-        offsets = self.layout.offsets
-        after = bisect_right(
-            self.numbers, offsets[self.numbers[0]] + row * self.row_size, key=offsets.__getitem__
-        )
-        return self.layout.names[self.numbers[after - 1]]
-
-
 class NonFiniteCheck:
-    def __init__(self, comm: Communicator) -> None:
-        self._comm, self.scalers = comm, ScalerWatch()
-        self._step = -1
-        self.take_turn = count().__next__
-        self._checks: list[_Check] = []  # whose answers are still on a device
-        self._filled: Stamp = None  # once those are there
-        self._reading: deque[tuple[list[_Check], Readback, Readback]] = deque()
-        self._read_at = 0.0
+    """Its steps count backward passes. It also reports the passes in which this rank's norm jumped."""
+
+    def __init__(self, comm: Communicator, on_norm: Callable[[int, float, bool], None]) -> None:
+        """`on_norm` is given each pass, its norm, and whether that is far above the recent ones."""
+        self._comm, self._on_norm = comm, on_norm
+        self.norms, self._recent = OwnNorms(), RecentNorms(comm.rank)
         self._found: dict[int, Finding] = {}  # on this rank, by step, until the ranks have judged it
+        self._jumps: dict[int, Jump] = {}  # likewise
         self._streak: tuple[NonFiniteRecord, int] | None = None  # the latest run of such steps, and its end
 
-    # During a pass.
-
     def start(self, step: int, layout: Layout, device: torch.device, clock: Clock) -> None:
-        """`clock` is that of `device`."""
-        if step == self._step:  # backward raised, and its step is taken again
-            self._checks = [check for check in self._checks if check.step != step]
-            self._found.pop(step, None)
-        self._step, self._layout, self._device, self._clock = step, layout, device, clock
-        self._scaler = self.scalers.current()
+        self._found.pop(step, None)  # if backward raised, its step is taken again
+        self.norms.start(step, layout, device, clock)
 
-    def check_finite(self, values: torch.Tensor, numbers: Sequence[int], row_size: int = 0) -> None:
-        """At a part of one parameter's gradient, or with a `row_size`, at the flat slots of several."""
-        on_cpu = values.is_cpu
-        self._notice_scaler()
-        # On CPU a sum is the cheapest way to read them. If it only overflowed, the rest finds nothing.
-        if (
-            on_cpu and (self._step in self._found or cmath.isfinite(values.sum().item()))
-        ) or not values.numel():
-            return
-        if row_size:
-            largest = torch.linalg.vector_norm(values.view(-1, row_size), math.inf, 1)
-        else:
-            largest = torch.linalg.vector_norm(values, math.inf)
-        self._add(largest, numbers, row_size, self.take_turn())
-
-    def check_largest(self, largest: torch.Tensor, numbers: Sequence[int], turn: int | None = None) -> None:
-        """At each gradient's largest magnitude. A `turn` that was taken earlier says when they came."""
-        self._notice_scaler()
-        self._add(largest, numbers, 0, self.take_turn() if turn is None else turn)
-
-    def _notice_scaler(self) -> None:
-        self._scaler = self._scaler or self.scalers.current()  # a weighted loss starts the pass before it
-
-    def _add(self, largest: torch.Tensor, numbers: Sequence[int], row_size: int, turn: int) -> None:
-        flag, row = largest.sub_(largest).max(0)
-        check = _Check(self._step, turn, self._layout, numbers, row_size, flag, row, self._scaler)
-        if largest.is_cpu:
-            self._take([check], [check.flag.item()], [int(check.row)])
-        else:
-            self._checks.append(check)
-
-    def findings(self) -> tuple[int, dict[str, Finding]]:
+    def findings(self) -> tuple[int, dict[str, Finding], dict[str, Jump]]:
         """For this rank's report: the step that it has read up to, and what it found."""
-        while self._reading and (rows := self._reading[0][2].value()) is not None:
-            checks, flags, _ = self._reading.popleft()
-            self._take(checks, flags.value(), rows)
-        unread = self._reading[0][0] if self._reading else self._checks
-        read_to = unread[0].step - 1 if unread else self._step
-        return read_to, {str(step): finding for step, finding in self._found.items()}
-
-    # After it.
-
-    def step_ended(self, at_once: bool) -> None:
-        """With all transfers waited for. A device's answers are cheaper to fetch several steps at a time."""
-        if not self._checks:
-            return
-        if at_once or time.monotonic() > self._read_at + _READ_EVERY:
-            checks, self._checks, self._read_at = self._checks, [], time.monotonic()
-            flags, rows = (Readback(each, self._clock) for each in self._answers(checks))
-            self._reading.append((checks, flags, rows))
-        self._clock.recycle([self._filled] if self._filled else [])
-        self._filled = self._clock.now()
+        (read_to, passes), rank = self.norms.arrived(), self._comm.rank
+        for step, each in passes.items():
+            if each.first_nonfinite is not None:
+                overflow = each.scaler is not None and each.loss_scale >= _LEAST_SCALE
+                self._found[step] = Finding(rank, each.first_nonfinite, f"{1 << rank:x}", overflow)
+            elif math.isfinite(each.norm):
+                if jump := self._recent.see(step, each.norm, each.largest_in):
+                    self._jumps[step] = jump
+                self._on_norm(step, each.norm, jump is not None)
+                self.norms.notable = self._recent.raised * each.loss_scale / 4
+        found = {str(step): each for step, each in self._found.items()}
+        return read_to, found, {str(step): each for step, each in self._jumps.items()}
 
     def judge(self, read_to: int, found: Mapping[str, Sequence[Any]]) -> list[NonFiniteRecord]:
         """From the merged report: a record for each step that every rank has now read."""
@@ -148,32 +75,15 @@ class NonFiniteCheck:
             records.append(self._record(step, Finding(*found[str(step)])))
         return records
 
+    def judge_jumps(self, read_to: int, jumps: Mapping[str, Sequence[Any]]) -> dict[int, Jump]:
+        """Likewise, the spikes among the jumps."""
+        judged = {step: Jump(*jumps[str(step)]) for step in sorted(map(int, jumps)) if step <= read_to}
+        self._jumps = {step: jump for step, jump in self._jumps.items() if step not in judged}
+        return {step: jump for step, jump in judged.items() if jump.is_spike}
+
     def last_records(self) -> list[NonFiniteRecord]:
         """Once training is over: what this rank has found that the ranks never came to judge."""
-        if self._filled is None or self._clock.is_capturing():
-            return []
-        deadline = time.monotonic() + _LAST_WAIT
-        while not self._clock.passed([self._filled]):
-            if time.monotonic() > deadline:
-                return []
-            time.sleep(0.001)
-        checks, self._checks = self._checks, []
-        if checks:
-            self._take(checks, *(each.tolist() for each in self._answers(checks)))
-        return self.judge(*self.findings())
-
-    def _answers(self, checks: Sequence[_Check]) -> list[torch.Tensor]:
-        columns = [check.flag for check in checks], [check.row for check in checks]
-        if len({check.flag.device for check in checks} | {self._device}) > 1:
-            return [torch.stack([each.to(self._device) for each in column]) for column in columns]
-        return list(map(torch.stack, columns))
-
-    def _take(self, checks: Sequence[_Check], flags: Sequence[float], rows: Sequence[int]) -> None:
-        for check, flag, row in sorted(zip(checks, flags, rows, strict=True), key=lambda each: each[0].turn):
-            if math.isnan(flag) and check.step not in self._found:
-                rank = self._comm.rank
-                overflow = self.scalers.explains_overflow(check.scaler, self._device, self._clock)
-                self._found[check.step] = Finding(rank, check.parameter(row), f"{1 << rank:x}", overflow)
+        return self.judge(*self.findings()[:2]) if self.norms.finish() else []
 
     def _record(self, step: int, finding: Finding) -> NonFiniteRecord:
         record: NonFiniteRecord = {

@@ -1,9 +1,10 @@
 """What a wrapper or a watched job tells the run's telemetry: its config, plans, profiles and steps."""
 
+import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,18 +16,21 @@ from gradhooks.config import Config, to_dict
 from gradhooks.errors import UnsupportedError
 from gradhooks.hooks.optimizer_kinds import Divisibility, divisibility_of, wraps_another
 from gradhooks.hooks.optimizer_steps import parameters_of
-from gradhooks.observe import calls, loop
+from gradhooks.observe import calls, loggers, loop
+from gradhooks.observe.figures import MeanNorm, MemoryGauge
+from gradhooks.observe.findings import Findings, spikes
 from gradhooks.observe.nonfinite import describe
 from gradhooks.observe.steps import StepCounter, fold
 from gradhooks.observe.timeline import Timeline
 from gradhooks.plan import Plan, summarize
 from gradhooks.telemetry import Recorder, folder
 from gradhooks.telemetry.events import report
+from gradhooks.telemetry.places import call_site
 from gradhooks.telemetry.records import NonFiniteRecord, ParameterTiming, StepRecord
 from gradhooks.telemetry.sampling import EVERY_BUCKET_UNTIL, STRIDE
 
 _READ_EVERY = 1.0  # seconds
-_MOST_READERS = 3
+_MOST_READERS, _MOST_SPIKES = 3, 5
 
 
 class Identity(NamedTuple):
@@ -57,14 +61,21 @@ class RunLog:
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # those on record
         self._readers: set[tuple[str, bool]] = set()
         self._step: StepRecord | None = None  # the latest step's passes so far, folded into one record
-        self._unread: deque[tuple[bool, bool]] = deque()  # whether each pass begins a step, and reduces
-        self._was_reduced = False  # the latest pass that was read
+        self._unread: deque[tuple[bool, bool]] = deque()  # whether each begins a step, and is a repeat
         self._is_held = False  # the latest step's record has not been emitted
         self._patches = Holder()
+        self._forward_site: str | None = None  # of the first forward since the latest pass
+        self._reduced_at: str | None = None  # the same for the latest pass, if that was reduced
+        self._begins_step = True  # the latest pass did
+        self._spikes, self.reaches_loggers = 0, False
+        self._emit_figures = _emitter(self, "figures")
+        self.findings = Findings(
+            identity.rank, identity.world, identity.is_speaker, _emitter(self, "finding")
+        )
         self.recorder: Recorder
         self.timeline: Timeline
 
-    def describe(self, config: Config, clock: Clock, about: dict[str, Any]) -> None:
+    def describe(self, config: Config, device: torch.device, clock: Clock, about: dict[str, Any]) -> None:
         """The model has joined the job, or has changed. `about` has the other fields of a `ModelRecord`."""
         identity, earlier, self._config, self._latest = self._identity, self._config, config, []
         if earlier is None or earlier.telemetry != config.telemetry:
@@ -74,10 +85,15 @@ class RunLog:
         if earlier is None or self.timeline.clock is not clock:
             self.timeline = Timeline(self._model, clock)
             self._unread.clear()
+            self._device, self._memory = device, MemoryGauge(device)
+            self._mean_norm = MeanNorm(clock, self._emit_figures)
         if config.telemetry.enabled:
             self._patches.hold(loop.loop_timing, calls.collective_calls)
             loop.follow(self.timeline.stopwatch)
-        self._about = {"kind": "model", "model": self._model, "config": to_dict(config), **about}
+            self.findings.configure(config.findings)
+        self.reaches_loggers = config.telemetry.enabled and config.telemetry.loggers
+        self._about = {"kind": "model", "model": self._model, "device": str(device), **about}
+        self._about["config"] = to_dict(config)
         self._emit_model()
 
     def time_passes_of(self, *modules: torch.nn.Module) -> None:
@@ -98,6 +114,7 @@ class RunLog:
 
     def close(self) -> None:
         """Nothing more is timed."""
+        self.findings.close()
         loop.unfollow(self.timeline.stopwatch)
         self._patches.release()
 
@@ -154,6 +171,7 @@ class RunLog:
         self.steps.optimizer_stepped(optimizer)
         if type(optimizer).__hash__ is not None and optimizer not in self._optimizers:
             self._describe_optimizer(optimizer, parameters())
+            self.findings.new_optimizer()
         if self._is_held and not self.timeline.clock.runs_behind_host:
             self.read_steps()
 
@@ -209,8 +227,65 @@ class RunLog:
         self, begins_step: bool, reduces: bool, parameters: Callable[[], Iterable[torch.Tensor]]
     ) -> int:
         """Returns the number of its step, which the caller gives to the timeline's `step_ended`."""
-        self._unread.append((begins_step, reduces))
+        # Two backwards from different lines, as for a GAN's real and fake samples, are no micro-batches.
+        site, self._forward_site = self._forward_site, None
+        self._unread.append((begins_step, site is not None and site == self._reduced_at))
+        self._reduced_at, self._begins_step = site if reduces else None, begins_step
         return self.steps.pass_ended(begins_step, parameters)
+
+    def forward_began(self) -> None:
+        """A training forward."""
+        self.steps.check_gradients()
+        self._forward_site = self._forward_site or call_site(sys._getframe(1))
+        self.timeline.forward_began()
+
+    def sample_figures(
+        self,
+        means: Callable[[], Mapping[str, torch.Tensor | None]],
+        loss_scale: Callable[[], torch.Tensor | None],
+    ) -> None:
+        """After each pass. `means` gives the reduced gradients by name, and is called only now and then."""
+        if not self.recorder.enabled:
+            return
+        step = self.steps.number
+        if self._mean_norm.is_due(step):
+            dense = {
+                name: g for name, g in means().items() if g is not None and not g.is_sparse and g.numel()
+            }
+            grads = {name: grad for name, grad in dense.items() if grad.device == self._device}
+            with torch.no_grad():
+                self._mean_norm.measure(step, grads, loss_scale() if grads else None)
+        self._mean_norm.read()
+        if self._begins_step and (memory := self._memory.sample(step)):
+            self._emit_figures({"step": step, "memory_bytes": memory.peak})
+            self.findings.memory_sampled(step, memory.host, self._device, memory.device)
+        self.findings.pass_ended(step)
+        if loggers.source() is not self:
+            loggers.source = weakref.ref(self)
+            if self.reaches_loggers:
+                self._patches.hold(loggers.framework_loggers)
+                loggers.reach_frameworks()
+
+    def own_norm(self, backward: int, norm: float, is_notable: bool) -> None:
+        """That pass may be the running one, whose step the ranks have yet to settle."""
+        figures = {"step": self.steps.number_of(backward), "own_grad_norm": norm}
+        self._emit_figures(figures | {"is_notable": True} if is_notable else figures)
+
+    def spike(self, backward: int, jump: spikes.Jump, ranks: Sequence[int], group_size: int) -> None:
+        """`ranks` are the global ones whose norms were raised. Only the first few spikes are reported."""
+        is_wanted = self.recorder.enabled and self.findings.config.spike and self._identity.is_speaker
+        if is_wanted and self._spikes < _MOST_SPIKES:
+            step, self._spikes = self.steps.number_of(backward), self._spikes + 1
+            self.findings.report(
+                "spike", step, ranks, spikes.describe(self.shown(step), jump, ranks, group_size)
+            )
+
+    def stats(self) -> dict[str, float]:
+        self.read_steps()
+        self._mean_norm.read()
+        figures = self.recorder.stats()
+        # The first optimizer step may have shown that several recorded passes were one step.
+        return figures | {"steps": min(figures["steps"], self.steps.number + 1)}
 
     def wants_details(self, step: int) -> bool:
         """Timing a bucket costs a device four events. The sampled steps are among those that go to disk."""
@@ -226,10 +301,9 @@ class RunLog:
         self._read_at = time.monotonic()
         for record in self.timeline.read():
             self._on_pass(record)
-            earlier, (begins_step, reduces) = self._step, self._unread.popleft()
-            was_reduced, self._was_reduced = self._was_reduced, reduces
+            earlier, (begins_step, is_repeat) = self._step, self._unread.popleft()
             if earlier is not None and not begins_step:
-                self._step, self._is_held = fold(earlier, record, was_reduced), True
+                self._step, self._is_held = fold(earlier, record, is_repeat), True
                 continue
             self._emit_step()
             if earlier is not None and earlier["step"] >= record["step"]:
@@ -242,6 +316,7 @@ class RunLog:
 
     def flush(self) -> None:
         self.read_steps()
+        self._mean_norm.read()
         self._emit_step()
         self.recorder.flush()
 
@@ -249,6 +324,19 @@ class RunLog:
         if self._is_held and self._step is not None:
             self._is_held = False
             self.recorder.emit(self._step)
+            if self.recorder.enabled:
+                self.findings.step_recorded(self._step)
+
+
+def _emitter(log: RunLog, kind: str) -> Callable[[Mapping[str, Any]], None]:
+    """It holds the log weakly, so that the log's file is closed as soon as its wrapper is deleted."""
+    reference = weakref.ref(log)
+
+    def emit(fields: Mapping[str, Any]) -> None:
+        if (log := reference()) is not None:
+            log.recorder.emit({"kind": kind, "model": log._model, **fields})
+
+    return emit
 
 
 def open_recorder(config: Config, identity: Identity) -> Recorder:

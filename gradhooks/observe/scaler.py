@@ -16,9 +16,6 @@ from gradhooks._torch.autograd import queue_callback
 from gradhooks._torch.capture import hidden_from_dynamo, never_compiled
 from gradhooks._torch.ddp import map_tensors
 from gradhooks._torch.patches import Patch, patch
-from gradhooks.comm.stream import Clock, Readback
-
-_LEAST_SCALE = 2.0**-10  # a loss that is scaled down this far does not overflow because of its scale
 
 
 class _Loop:
@@ -57,7 +54,6 @@ class ScalerWatch:
     """For one wrapper."""
 
     def __init__(self) -> None:
-        self._scale, self._reading = 1.0, list[Readback]()
         self._is_stepped_without_scaler = False
 
     def optimizer_stepped(self) -> None:
@@ -70,17 +66,12 @@ class ScalerWatch:
             return backward.scaler
         return None if self._is_stepped_without_scaler else _loop.unclaimed
 
-    def explains_overflow(
-        self, reference: "weakref.ref[GradScaler] | None", device: torch.device, clock: Clock
-    ) -> bool:
-        """Under CUDA this goes by the scale at an earlier call."""
+    def scale_of(
+        self, reference: "weakref.ref[GradScaler] | None", device: torch.device
+    ) -> torch.Tensor | None:
         if reference is None or (scaler := reference()) is None:
-            return False
-        self._reading.append(Readback(unwrap(GradScaler.scale)(scaler, torch.ones((), device=device)), clock))
-        while self._reading and (scale := self._reading[0].value()) is not None:
-            self._scale = scale
-            del self._reading[0]
-        return self._scale >= _LEAST_SCALE
+            return None
+        return unwrap(GradScaler.scale)(scaler, torch.ones((), device=device))
 
 
 @patch("GradScaler")

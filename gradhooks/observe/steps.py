@@ -92,17 +92,18 @@ def costliest_sites(calls: Iterable[tuple[str, float, float]]) -> dict[str, list
     return dict(sorted(totals.items(), key=lambda item: -item[1][1])[:_MOST_SITES])
 
 
-def fold(earlier: StepRecord, later: StepRecord, was_reduced: bool) -> StepRecord:
+def fold(earlier: StepRecord, later: StepRecord, is_repeat: bool) -> StepRecord:
     """One record for two passes of a step. The earlier pass counts as part of the step's forward.
 
-    If it `was_reduced` and no optimizer has stepped since, it could have run under `no_sync`.
+    `is_repeat` says that the earlier pass was reduced, and that the later one comes from the same line. If no
+    optimizer has stepped between them, the earlier one could have run under `no_sync`.
     """
     first, second = cast(dict[str, Any], earlier), cast(dict[str, Any], later)
     shift = earlier["end"]
     both = second | {name: second[name] + shift for name in _MOMENTS}
     both |= {name: first[name] + second.get(name, 0.0) for name in _SUMS if name in first}
     both |= {name: first[name] for name in ("time", "forward_start")} | {"passes": first.get("passes", 1) + 1}
-    if needless := first.get("extra_reductions", 0) + (was_reduced and not second["optimizer_ms"]):
+    if needless := first.get("extra_reductions", 0) + (is_repeat and not second["optimizer_ms"]):
         both["extra_reductions"] = needless
     both |= {"recount": True} if "recount" in first else {}
     for name in _WAITS:

@@ -8,6 +8,7 @@ from gradhooks._torch import ddp
 from gradhooks._torch.autograd import in_backward
 from gradhooks._torch.capture import never_compiled
 from gradhooks.errors import UnsupportedError
+from gradhooks.observe.findings import same_data
 from gradhooks.parallel.arguments import WRAPPED_TWICE, is_reduced_by
 from gradhooks.parallel.ddp_surface import DDPSurface
 from gradhooks.replica.forward import after_forward, before_evaluation, before_forward, forward_ended
@@ -64,6 +65,8 @@ def before(wrapper: DDPSurface, inputs: Any, kwargs: Any) -> tuple[Any, Any]:
         join = state.group_reducer.join
         if join is not None:
             join.announce_forward()
+        if same_data.collecting:
+            same_data.note_inputs((inputs, kwargs))
         before_forward(replica, sync_buffers, state.require_backward_grad_sync, joining=join is not None)
     elif state.local is not None and sync_buffers:
         before_evaluation(state.local)

@@ -161,9 +161,7 @@ class WrapperState:
             self._patches.hold(intercept.mixed_tensors)
 
     def stats(self) -> dict[str, float]:
-        log = self.replica().log
-        log.read_steps()
-        return log.recorder.stats()
+        return self.replica().log.stats()
 
     # What the reducer calls.
 

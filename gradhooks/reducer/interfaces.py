@@ -11,6 +11,7 @@ import torch
 from gradhooks.buckets.inspection import Inspector
 from gradhooks.comm.communicator import Communicator
 from gradhooks.comm.stream import Stamp
+from gradhooks.observe.findings.spikes import Jump
 from gradhooks.observe.nonfinite import Finding
 from gradhooks.observe.timeline import Transfer
 from gradhooks.reducer.module_reducer import ModuleReducer
@@ -71,6 +72,7 @@ class Observations(TypedDict):
     load: list[float] | None
     checked: int
     nonfinite: dict[str, Finding]
+    jumps: dict[str, Jump]
     begins_step: int
 
 

@@ -12,6 +12,7 @@ from operator import and_, or_
 from typing import Annotated, Any, NamedTuple
 
 from gradhooks.comm.control import set_bits
+from gradhooks.observe.findings.spikes import merge_jumps
 from gradhooks.observe.nonfinite import merge_findings
 from gradhooks.planning.planner import merge_loads
 
@@ -102,6 +103,8 @@ class ModuleReport(NamedTuple):
     """The step up to which every rank knows whether its gradients were finite."""
     nonfinite: Annotated[Mapping[str, Sequence[Any]], _by_key(merge_findings)]
     """By step, a `Finding` for each in which some were not."""
+    jumps: Annotated[Mapping[str, Sequence[Any]], _by_key(merge_jumps)]
+    """By step, a `Jump` for each in which some rank's norm was far above its recent range."""
     fetched: Annotated[Bits, _bitwise(or_)]
     """The scattered gradients that some rank has read whole since the last backward."""
     fetched_by: Annotated[list[str], _lowest_if_any]

@@ -40,8 +40,7 @@ def before_forward(replica: Replica, sync_buffers: bool, synchronised: bool, joi
             replica.buffer_sync.broadcast(buffers)  # every rank captures the same step
             return
         if replica.number is not None:
-            replica.log.steps.check_gradients()
-            replica.log.timeline.forward_began()
+            replica.log.forward_began()
         # Inside `join`, some ranks run no forward.
         if joining:
             _follow_root(replica, buffers)

@@ -106,7 +106,7 @@ class Replica:
         self.inventory: Inventory | None = None
         self.comm_hook: CommHook | None = None
         self.buffer_sync, self.drift = BufferSync(self.comm), DriftCheck(self.comm)
-        self.nonfinite = NonFiniteCheck(self.comm)
+        self.nonfinite = NonFiniteCheck(self.comm, self._own_norm_read)
         # The latest forward was outside no_sync, so the next backward is synchronised even inside.
         self.sync_pending = False
         self.has_local_gradients = False  # a local backward has run since the last synchronised one
@@ -256,7 +256,7 @@ class Replica:
         if not self.is_deleted:
             self.log.optimizer_stepped(optimizer, lambda: self.reducer.parameters)
         self.drift.optimizer_stepped(optimizer, self.reducer.parameters if self._is_checked_at_end() else [])
-        self.nonfinite.scalers.optimizer_stepped()
+        self.nonfinite.norms.scalers.optimizer_stepped()
         self._has_unweighted_gradients = False
         if self.last_weighting is not None:
             self.last_weighting.optimizer_stepped()
@@ -507,8 +507,11 @@ class Replica:
             if wrapper.init_sync and wrapper.init_sync_buffers:
                 self.buffer_sync.keep_copy(self.synced_buffers())
         device, channel = next(iter(reducer.channels.items()))
-        about = {"name": type(wrapper.module).__name__, "device": str(device)}
-        self.log.describe(config, channel.stream.clock, about | {"transport": channel.transports[0].name})
+        about = {"name": type(wrapper.module).__name__, "transport": channel.transports[0].name}
+        self.log.describe(config, device, channel.stream.clock, about)
+        if earlier is None and config.telemetry.enabled:
+            key = f"{self.comm.run_id}/{self.number}"
+            self.log.findings.compare_batches(self.comm.group(), key, self.comm.members)
         self.log.time_passes_of(wrapper.module, uncompiled(wrapper.module))
         self.log.plan(reducer.planner.plan, "the first plan", self.log.steps.upcoming)
         planned = set(names)
@@ -516,6 +519,10 @@ class Replica:
             p for n, p in inventory.parameters.items() if not p.requires_grad and n not in planned
         ]
         self.drift.cancel()
+
+    def _own_norm_read(self, backward: int, norm: float, is_notable: bool) -> None:
+        if not self.is_deleted:
+            self.log.own_norm(backward, norm, is_notable)
 
     def _step_recorded(self, record: StepRecord) -> None:
         if (wrapper := self._wrapper()) is not None:

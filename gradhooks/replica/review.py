@@ -9,6 +9,8 @@ import torch
 
 from gradhooks._torch.ddp import plain_torch
 from gradhooks.buckets.inspection import Inspector
+from gradhooks.buckets.packing import gradient_of
+from gradhooks.comm.control import set_bits
 from gradhooks.comm.stream import Readback, Stamp
 from gradhooks.errors import MismatchError, NonFiniteError
 from gradhooks.observe import nonfinite
@@ -45,7 +47,7 @@ class Review:
         wrapper = replica.wrapper
         self._on_nonfinite = "ignore" if captured or wrapper is None else wrapper.config.watchdog.on_nonfinite
         self.inspector = Inspector(
-            None if self._on_nonfinite == "ignore" else replica.nonfinite,
+            None if self._on_nonfinite == "ignore" else replica.nonfinite.norms,
             self.profiled and planner.wants_values,
             replica.comm.world > 1,
         )
@@ -84,11 +86,12 @@ class Review:
         self._frozen = [
             reducer.names[number] for number in idle if not reducer.parameters[number].requires_grad
         ]
-        checked, found = replica.nonfinite.findings() if self.inspector.check else (-1, {})
+        checked, found, jumps = replica.nonfinite.findings() if self.inspector.check else (-1, {}, {})
         return {
             "begins_step": int(self._steps.begins_step and not self._has_joined),
             "checked": checked,
             "nonfinite": found,
+            "jumps": jumps,
             "frozen": [zlib.crc32(repr(self._frozen).encode())],
             "optimizer_steps": [self.optimizer_steps if self._check_every else 0],
             "weights": [replica.drift.digest() if self._check_every else drift.NOT_READY],
@@ -129,6 +132,9 @@ class Review:
             return
         if self._details is not None and measured and reducer.planner.probing:
             self._probe(self._details)
+        with plain_torch():
+            loss_scale = replica.nonfinite.norms.loss_scale if self.inspector.check else lambda: None
+            replica.log.sample_figures(self._mean_gradients, loss_scale)
         replica.log.catch_up(at_once=self.detailed or reducer.planner.awaits_samples)
         if len(report.frozen) > 1:
             self._compare_frozen()
@@ -145,6 +151,9 @@ class Review:
         if self.inspector.check:
             self._review_nonfinite(report)
 
+    def _mean_gradients(self) -> dict[str, torch.Tensor | None]:
+        return dict(zip(self._reducer.names, map(gradient_of, self._reducer.shards), strict=True))
+
     def _review_reads(self, report: ModuleReport) -> None:
         reducer, log = self._reducer, self._replica.log
         reducer.planner.scatters = reducer.scatter.is_on
@@ -156,7 +165,12 @@ class Review:
     def _review_nonfinite(self, report: ModuleReport) -> None:
         check, raises = self._replica.nonfinite, self._on_nonfinite == "error"
         with plain_torch():
-            check.step_ended(at_once=raises or self.detailed)
+            check.norms.pass_ended(at_once=raises or self.detailed)
+        for backward, jump in check.judge_jumps(report.checked, report.jumps).items() if report.jumps else ():
+            comm = self._replica.comm
+            self._replica.log.spike(
+                backward, jump, comm.members.of(set_bits(int(jump.ranks, 16))), comm.world
+            )
         records = check.judge(report.checked, report.nonfinite) if report.nonfinite else []
         for record in records:
             self._replica.log.nonfinite(record, warns=not raises)

@@ -87,7 +87,7 @@ def step_times(table: Table, evaluates: np.ndarray, marks: Sequence[Mark]) -> Fi
     steep = table.lengths.max() > 10 * np.median(table.lengths)
     y = {"type": "log", "title": {"text": "ms, log scale"}} if steep else _ms_axis()
     data = [line, evaluation] if evaluates.any() else [line]
-    return figure(data, 230, _step_axis(table), y, hovermode="x", **_marked(table, marks))
+    return figure(data, 230, step_axis(table), y, hovermode="x", **marked(table, marks))
 
 
 def lateness_over_time(
@@ -117,7 +117,7 @@ def lateness_over_time(
         for name, color, chosen in _by_blame(ranks, late)
     ]
     y = _ms_axis(max(float(times.max(initial=0)), 0.1 * float(np.median(whole.lengths))))
-    return figure(points, 200, _step_axis(whole), y, hovermode="closest", **_marked(whole, marks))
+    return figure(points, 200, step_axis(whole), y, hovermode="closest", **marked(whole, marks))
 
 
 def lateness_by_rank(analysis: Analysis) -> Figure:
@@ -152,7 +152,7 @@ def _by_blame(ranks: np.ndarray, late: Sequence[int]) -> list[tuple[str, str, np
     return [group for group in groups if group[2].any()]
 
 
-def _marked(table: Table, marks: Sequence[Mark]) -> Figure:
+def marked(table: Table, marks: Sequence[Mark]) -> Figure:
     """A labelled vertical line for each mark, as parts of a layout."""
     shapes, labels = [], []
     for position, mark in enumerate(marks):
@@ -168,7 +168,7 @@ def _marked(table: Table, marks: Sequence[Mark]) -> Figure:
     return {"shapes": shapes, "annotations": labels}
 
 
-def _step_axis(table: Table) -> Figure:
+def step_axis(table: Table) -> Figure:
     first, last = int(table.numbers[0]), int(table.numbers[-1])
     margin = max(0.75, 0.01 * (last - first))
     axis = {"title": {"text": "step"}, "range": [first - margin, last + margin], "tickformat": ",d"}

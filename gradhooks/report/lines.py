@@ -6,6 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from gradhooks.telemetry.places import Place
+from gradhooks.telemetry.stats import SAMPLED
 
 STEP_COLUMNS = (
     "step",
@@ -62,6 +63,8 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "event": {"time": _NUMBER, "level": str, "message": str, "ranks": [int]},
     "nonfinite": {"model": int, "step": int, "ranks": [int], "parameter": str, "overflow": bool},
     "span": {"name": str, "time": _NUMBER, "duration_ms": _NUMBER},
+    "figures": {"model": int, "step": int},
+    "finding": {"model": int, "finding": str, "step": int, "ranks": [int], "message": str},
     "resumed": {"time": _NUMBER},
     "dropped": {"counts": dict},
     "change": {"time": _NUMBER, "seconds": _MAYBE_NUMBER, "step": int, "ranks": int}
@@ -109,6 +112,18 @@ def step_row(record: dict[str, Any], offset: int, places: dict[Place, int]) -> b
         bool(record.get("sites")),
         offset,
     )
+
+
+def sampled_figures(record: dict[str, Any]) -> dict[str, float]:
+    """Those that are sound. A norm may be far larger than any time or size."""
+    values = ((name, record.get(name)) for name in SAMPLED)
+    return {name: float(v) for name, v in values if isinstance(v, int | float) and 0 <= v < 1e300}
+
+
+def layer_shares(record: dict[str, Any]) -> dict[str, float]:
+    shares = record.get("layers")
+    items = shares.items() if isinstance(shares, dict) else ()
+    return {name: share for name, share in items if isinstance(share, int | float) and 0 <= share <= 1}
 
 
 def rows_before(rows: bytearray, step: int) -> bytearray:

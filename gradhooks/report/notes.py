@@ -20,6 +20,7 @@ _DROPPED = {
     "buckets": "steps' bucket timings, to keep within the size bound",
     "places": "steps' lines of code, to keep within the size bound",
     "nonfinite": "records of overflows, to keep within the size bound",
+    "figures": "samples of norms and memory, to keep within the size bound",
     "spans": "spans, to keep within the size bound",
     "plans": "plans or profiles, to keep within the size bound",
     "events": "warnings, to keep within the size bound",

@@ -7,7 +7,7 @@ from jinja2 import Environment, StrictUndefined
 from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
 from gradhooks.errors import name_ranks
-from gradhooks.report import charts, membership, text, wording
+from gradhooks.report import charts, figure_charts, findings, membership, text, wording
 from gradhooks.report.buckets import Bucket
 from gradhooks.report.judgement import Judgement
 from gradhooks.report.marks import find_marks, named_step
@@ -52,6 +52,9 @@ def _content(report: Report, judgement: Judgement) -> dict[str, Any]:
         if len(table.ranks) > 1:
             last_ranks = charts.lateness_over_time(table, evaluates, analyses[number].late_ranks, own)
             figures[f"last-rank-{number}"] = last_ranks | {"attempt": number}
+        for name, chart in (("norms", figure_charts.norms), ("memory", figure_charts.memory)):
+            if found := chart(analyses[number].wrapper, table, own):
+                figures[f"{name}-{number}"] = found | {"attempt": number}
     attempts = report.run.attempts
     renumbered = {n: membership.renumbering(attempts[n - 1], attempts[n]) if n else "" for n in shown}
     if len(analysis.settled.ranks) > 1:
@@ -71,6 +74,8 @@ def _content(report: Report, judgement: Judgement) -> dict[str, Any]:
         "renumbered": renumbered,
         "judgement": judgement,
         "slowest": slowest[:SLOWEST_STEPS],
+        "charted": {name.rpartition("-")[0] for name in figures},
+        "layers": findings.largest_layers(analysis.wrapper),
         "part_names": wording.PARTS,
         "phase_names": wording.PHASES,
         "buckets": _shown(analysis.buckets),

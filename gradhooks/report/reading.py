@@ -150,6 +150,10 @@ class Reader:
             attempt.spans.setdefault(self.rank, array("d")).extend((record["time"], offset))
         elif kind == "event":
             self._add_event(attempt, Event.of(record, attempt.starts[self.rank]["clock_offset"]))
+        elif kind == "finding":
+            self._wrapper(attempt, record["model"]).findings.append(record)
+        elif kind == "figures" and not self.window:
+            self._add_figures(self._wrapper(attempt, record["model"]), record)
         elif kind == "resumed":
             attempt.resumed = max(attempt.resumed, record["time"] + attempt.starts[self.rank]["clock_offset"])
         elif kind == "dropped":
@@ -165,6 +169,17 @@ class Reader:
             for finding in self.nonfinite[key][self.rank]:
                 finding["step"] = min(finding["step"], max(record["step"] - 1, 0))
         self.rows[key][self.rank] += row
+
+    def _add_figures(self, wrapper: Wrapper, record: Record) -> None:
+        """A later sample of a step replaces an earlier one, which was of an earlier pass."""
+        for name, value in lines.sampled_figures(record).items():
+            series = wrapper.figures.setdefault((name, self.rank), array("d"))
+            while series and series[-2] >= record["step"]:
+                del series[-2:]
+            series.extend((record["step"], value))
+        speaker = self.speaker.setdefault((str(self.run_id), wrapper.number, "layers"), self.rank)
+        if speaker == self.rank and (shares := lines.layer_shares(record)):
+            wrapper.layers.append(shares)
 
     def _add_event(self, attempt: Attempt, new: Event) -> None:
         event = attempt.events.setdefault((new.level, new.message), new)

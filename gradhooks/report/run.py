@@ -150,6 +150,9 @@ class Wrapper:
     optimizers: list[Record] = field(default_factory=list)  # of those with one class and size, the first
     scatters: dict[int, bool] = field(default_factory=dict)  # whether it reduce-scatters, from each step on
     nonfinite: list[Record] = field(default_factory=list)  # the ranks' records of the first such step
+    findings: list[Record] = field(default_factory=list)
+    figures: dict[tuple[str, int], array] = field(default_factory=dict)  # by name and rank: step, value, ...
+    layers: list[dict[str, float]] = field(default_factory=list)  # samples of the mean norm's largest shares
     overflows: set[int] = field(default_factory=set)  # the steps that a GradScaler skipped
     first_steps: dict[int, int] = field(default_factory=dict)  # the `first_step` that each rank recorded
 

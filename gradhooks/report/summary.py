@@ -2,15 +2,17 @@
 
 import os
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gradhooks.errors import GradhooksError
-from gradhooks.report import membership, notes, verdict
+from gradhooks.report import findings, membership, notes, verdict
 from gradhooks.report.advice import advise
 from gradhooks.report.analysis import Analysis, analyse
 from gradhooks.report.failures import Failures
+from gradhooks.report.findings import Finding
 from gradhooks.report.judgement import Judgement
 from gradhooks.report.lateness import lateness
 from gradhooks.report.reading import read
@@ -19,6 +21,7 @@ from gradhooks.report.run import Attempt, Run
 from gradhooks.report.savings import find_savings
 from gradhooks.report.text import count, ms, percent, printable, rate
 from gradhooks.report.wording import WATCHED, Line
+from gradhooks.telemetry.stats import SAMPLED
 
 ENOUGH_STEPS = 30
 
@@ -35,6 +38,10 @@ class Report:
     @property
     def analysis(self) -> Analysis | None:
         return self.judgement.analysis if self.judgement else None
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return findings.collect(self.run)
 
     @property
     def causes(self) -> list[str]:
@@ -59,13 +66,16 @@ class Report:
     def headline(self) -> str:
         if failure := self.failures.headline:
             return failure
+        if self.cause == "healthy" and (found := self.findings):
+            return f"This job loses little time, but it has {count(len(found), 'finding')} to look at."
         if self.judgement:
             return verdict.headline(self.judgement)
         return "No step was recorded: no backward through a data-parallel model has finished."
 
     @property
     def lines(self) -> list[Line]:
-        found = self.failures.lines + [Line("Membership", text) for text in membership.describe(self.run)]
+        found = self.failures.lines + findings.lines(self.findings)
+        found += [Line("Membership", text) for text in membership.describe(self.run)]
         if self.judgement:
             found += verdict.lines(self.judgement, self.cause or "")
         return found + [_other_wrapper(other) for other in self.others]
@@ -135,6 +145,7 @@ class Report:
                 else {}
             ),
             "verdict": [self.headline, *(f"{label}: {text}" for label, text in self.lines)],
+            "findings": [asdict(each) for each in self.findings],
             "change": dict(best.scenario.settings) if best else None,
             "link_bits_per_s": self.link_rate,
             "predictions": [asdict(p.scenario) | _prediction(p) for p in self.predictions],
@@ -254,6 +265,8 @@ def _details(judgement: Judgement, cause: str | None) -> dict[str, Any]:
         "late_ranks": [asdict(each) for each in analysis.stragglers],
         "slowest_steps": [asdict(each) for each in analysis.slowest],
         "steady_steps": len(analysis.steady),
+        **{name: findings.latest(analysis.wrapper, name) for name in SAMPLED},
+        "largest_layers": dict(findings.largest_layers(analysis.wrapper)),
         "watched": analysis.wrapper.watched,
         "device": analysis.model["device"],
         "transport": analysis.model["transport"],
@@ -272,7 +285,7 @@ def _prediction(prediction: Prediction) -> dict[str, Any]:
 
 def _rounded(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _rounded(item) for key, item in value.items()}
+        return {key: item if key in SAMPLED else _rounded(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_rounded(item) for item in value]
     return round(value, 4) if isinstance(value, float) else value

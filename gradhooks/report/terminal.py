@@ -22,7 +22,12 @@ def make_console(stderr: bool = False) -> Console:
 
 
 def show(report: Report, console: Console) -> None:
-    console.print(Text(report.headline, style="bold green" if report.cause == "healthy" else "bold"))
+    console.print(
+        Text(
+            report.headline,
+            style="bold green" if report.cause == "healthy" and not report.findings else "bold",
+        )
+    )
     labelled(console, report.shown_lines, "cyan")
     labelled(console, [("Fault", fault) for fault in report.shown_faults], "red")
     labelled(console, [("Note", note) for note in report.notes], "yellow")

@@ -29,11 +29,14 @@ _GAUGES = [  # metric, key of `Stats.figures`, factor, help
     ("backward_seconds", "backward_ms", 1e-3, f"Backward without its wait, {_MEDIAN}"),
     ("exposed_seconds", "exposed_ms", 1e-3, f"Communication that backward did not hide, {_MEDIAN}"),
     ("exposed_ratio", "exposed_share", 1, "Exposed time over step time"),
+    ("grad_norm", "grad_norm", 1, "The mean gradient's norm, as last sampled"),
+    ("own_grad_norm", "own_grad_norm", 1, "The norm of this rank's gradient before the sum over ranks"),
+    ("memory_bytes", "memory_bytes", 1, "Peak memory of the device that trains"),
     ("buckets", "buckets", 1, "Buckets in the last step that timed them"),
     ("step_bytes", "bytes", 1, "Gradient bytes in the last step, before any codec"),
 ]
 _COUNTERS = [  # metric, attribute of `Stats`, factor, help
-    ("steps", "steps", 1, "Synchronised backward passes"),
+    ("steps", "steps", 1, "Optimizer steps"),
     ("elapsed_seconds", "total_step_ms", 1e-3, "Time in all steps"),
     ("lost_seconds", "total_exposed_ms", 1e-3, "Exposed time in all steps"),
     ("input_wait_seconds", "total_input_ms", 1e-3, "Time between all steps, outside the optimizer"),

@@ -15,7 +15,8 @@ log = logging.getLogger("gradhooks")
 # Bytes allowed from the start, and bytes added by each step. Over a million steps these come to 73 MB.
 # Step lines without their buckets and places, which `sampling` rations, take under 27 MB more.
 ALLOWANCES: dict[str, tuple[int, float]] = {
-    "buckets": (16_000_000, 28),
+    "buckets": (14_000_000, 24),
+    "figures": (2_000_000, 4),
     "places": (2_000_000, 4),
     "nonfinite": (500_000, 0.5),
     "spans": (6_000_000, 2),
@@ -25,6 +26,7 @@ ALLOWANCES: dict[str, tuple[int, float]] = {
 _ALLOWANCE_OF = {
     "span": "spans",
     "nonfinite": "nonfinite",
+    "figures": "figures",
     "model": "plans",
     "plan": "plans",
     "profile": "plans",

@@ -17,7 +17,7 @@ from gradhooks.telemetry import folder
 from gradhooks.telemetry.rank_file import RankFile, log, warn_unwritable
 from gradhooks.telemetry.records import StartRecord, StepRecord
 from gradhooks.telemetry.sampling import Sampler
-from gradhooks.telemetry.stats import Stats
+from gradhooks.telemetry.stats import SAMPLED, Stats
 from gradhooks.telemetry.writer import Writer
 
 GENERATION_VARIABLE = "GRADHOOKS_ELASTIC_GENERATION"
@@ -68,6 +68,11 @@ class Recorder:
                 self._stats.add(cast(StepRecord, record))
                 if self._file is not None:
                     self._sampler.add(cast(StepRecord, record))
+                return
+            if record["kind"] == "figures":
+                self._stats.sampled |= {key: record[key] for key in SAMPLED if key in record}
+                if self._file is not None and self._sampler.wants_figures(record):
+                    self._put(record)
                 return
             is_news = record["kind"] != "nonfinite" or self._stats.add_nonfinite(record["overflow"])
             if is_news and self._file is not None:

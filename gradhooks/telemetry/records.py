@@ -162,6 +162,30 @@ class NonFiniteRecord(TypedDict):
     overflow: bool  # a GradScaler skipped the step
 
 
+class FiguresRecord(TypedDict):
+    """What this rank has measured in one step. Each figure may come in a record of its own."""
+
+    kind: Literal["figures"]
+    model: int
+    step: int
+    grad_norm: NotRequired[float]  # of the mean gradient
+    layers: NotRequired[dict[str, float]]  # the parameters with the largest shares of that norm's square
+    own_grad_norm: NotRequired[float]  # before the sum over ranks
+    is_notable: NotRequired[bool]  # that norm is far above its recent range
+    memory_bytes: NotRequired[int]  # the peak so far, on the device that trains
+
+
+class FindingRecord(TypedDict):
+    """A mistake that raises no error, in the words that the user saw."""
+
+    kind: Literal["finding"]
+    model: NotRequired[int]  # always there on disk
+    finding: str  # its kind
+    step: int
+    ranks: list[int]  # empty if it is the whole job's
+    message: str
+
+
 class EventRecord(TypedDict):
     """A warning or a fault, in the words that the user saw."""
 

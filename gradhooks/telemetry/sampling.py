@@ -1,10 +1,11 @@
 """Which steps go to disk. The rule reads a step's number and length, on which the ranks all but agree."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from statistics import median
+from typing import Any
 
 from gradhooks.telemetry.records import StepRecord
-from gradhooks.telemetry.stats import exposed_ms
+from gradhooks.telemetry.stats import SAMPLED, exposed_ms
 
 EVERY_STEP_UNTIL = 2000
 STRIDE = 47  # a prime, so that it does not fall in with work that a loop does every 10 or 100 steps
@@ -34,6 +35,7 @@ class Sampler:
         self._step_ms = self._exposed_ms = self._max_step_ms = 0.0
         self._releases = self._slow_steps = 0
         self._lengths: list[float] = []  # of the steps in this stride
+        self._strides: dict[str, int] = {}  # in which each figure was last sampled
         self._bar = float("inf")  # a longer step is written
 
     def add(self, record: StepRecord) -> None:
@@ -56,6 +58,13 @@ class Sampler:
             self._pass_on(record, with_buckets=False)
         else:
             self._held = record
+
+    def wants_figures(self, record: Mapping[str, Any]) -> bool:
+        """A long run keeps one sample of each figure in each stride. It also keeps those that are notable."""
+        figure, step = next(key for key in SAMPLED if key in record), record["step"]
+        is_new_stride = step // STRIDE != self._strides.get(figure)
+        self._strides[figure] = step // STRIDE
+        return step < EVERY_STEP_UNTIL or is_new_stride or "layers" in record or "is_notable" in record
 
     def release(self) -> None:
         """Write the newest step though the rule would not, so that the file says how far the job came."""

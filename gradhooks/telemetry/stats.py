@@ -10,6 +10,7 @@ WINDOW = 100
 START_UP_STEPS = 2
 """The first steps compile and allocate, which no later one does, so means leave them out."""
 PHASES = ("step_ms", "before_forward_ms", "forward_ms", "backward_ms", "exposed_ms")
+SAMPLED = ("grad_norm", "own_grad_norm", "memory_bytes")
 MEANS = ("mean_step_ms", "input_ms", "optimizer_ms", "collective_ms", "gather_ms")
 
 
@@ -46,6 +47,7 @@ class Stats:
         self._recent: deque[tuple[float, ...]] = deque(maxlen=WINDOW)
         self._buckets: list[BucketTiming] = []  # of the latest step that timed them
         self._extra_bytes, self._latest = 0, -1
+        self.sampled: dict[str, float] = dict.fromkeys(SAMPLED, 0.0)  # the latest of each
 
     def add(self, record: StepRecord) -> None:
         """A record replaces any earlier records of its own step, and of later steps."""
@@ -91,6 +93,7 @@ class Stats:
             **medians,
             **{name: round(fmean(column), 3) for name, column in zip(MEANS, columns, strict=True)},
             "p99_step_ms": lengths[ceil(0.99 * len(lengths)) - 1],
+            **self.sampled,
             "nonfinite": self.nonfinite,
             "overflows": self.overflows,
             "exposed_share": medians["exposed_ms"] / medians["step_ms"] if medians["step_ms"] else 0.0,

@@ -85,6 +85,7 @@ def report_of(rank, absent):
         [rank % 2],
         9 - rank,
         {"4": [rank, f"weight {rank}", f"{1 << rank:x}", rank > 0]},
+        {"5": [rank == 1, 4.0 + rank, rank, f"weight {rank}", f"{1 << rank:x}"]},
         to_bits([2 * rank], 70),
         [f"train.py:{rank}"],
         rank % 2,

@@ -24,6 +24,7 @@ from gradhooks.config import Config, load
 from gradhooks.errors import ending_error
 from gradhooks.handle import Handle
 from gradhooks.observe import hangs, loop
+from gradhooks.observe.scaler import scaler_calls
 from gradhooks.observe.stopwatch import Waiting
 from gradhooks.observe.watch.job import WatchedJob
 from gradhooks.telemetry import events, record_ending_error, stop_writer
@@ -35,8 +36,8 @@ def watch(config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = N
     """Record this process's steps for `gradhooks report`, and warn if it hangs. Call it on every rank.
 
     It works whatever wraps the model, before or after `init_process_group`. `config` is as for
-    `DataParallel`, and its tables `telemetry` and `watchdog` count. A second call replaces the first.
-    To stop watching, call `remove()` on the result, or use it in a `with` block.
+    `DataParallel`, and its tables `telemetry`, `watchdog` and `findings` count. A second call replaces
+    the first. To stop watching, call `remove()` on the result, or use it in a `with` block.
     """
     global _watch
     loaded = load(config)
@@ -100,7 +101,7 @@ class Watch:
         self._patches.hold(hangs.hang_watch)
         hangs.warn_after(self._config.watchdog.warn_after)
         if self._config.telemetry.enabled:
-            self._timing.hold(_watched_steps)
+            self._timing.hold(_watched_steps, scaler_calls)
             self.group_started()
             hangs.before_warning = partial(_tell_job, WatchedJob.open_file)
             loop.on_training_pass = _training_pass_began
@@ -122,9 +123,9 @@ def _tell_job(news: Callable[..., Any], *arguments: object) -> Any:
     return None if current is None or job is None else current.safely(news, job, *arguments)
 
 
-def _training_pass_began(module: torch.nn.Module) -> None:
+def _training_pass_began(module: torch.nn.Module, arguments: object) -> None:
     _tell_job(_follow_fsdp2)
-    _tell_job(WatchedJob.forward_began, module)
+    _tell_job(WatchedJob.forward_began, module, arguments)
 
 
 def _follow_fsdp2(job: WatchedJob) -> None:

@@ -24,7 +24,9 @@ from gradhooks.comm.stream import Clock
 from gradhooks.config import Config
 from gradhooks.hooks.optimizer_steps import parameters_of
 from gradhooks.observe import calls, loop
+from gradhooks.observe.findings import same_data
 from gradhooks.observe.run_log import Identity, RunLog, open_recorder
+from gradhooks.observe.scaler import ScalerWatch
 from gradhooks.observe.watch.losses import LossCheck
 from gradhooks.observe.watch.profile import DDPProfile
 from gradhooks.telemetry import Recorder
@@ -49,7 +51,11 @@ class WatchedJob:
         self._profile: DDPProfile | None = None
         self._losses: LossCheck | None = None
         self._hooks = ExitStack()  # those that last for one backward
-        self._is_computing = self._reduces = False  # of the running backward
+        self._is_computing = False
+        self._reduced: DistributedDataParallel | None = None  # the first that the running backward reduces
+        self._scalers = ScalerWatch()
+        self._scaler: weakref.ref[torch.amp.GradScaler] | None = None  # of the running backward
+        self._device = torch.device("cpu")
 
     def open_file(self) -> None:
         """So that a warning or an error is recorded even before the first step."""
@@ -72,13 +78,14 @@ class WatchedJob:
 
     # What the loop does.
 
-    def forward_began(self, module: torch.nn.Module) -> None:
+    def forward_began(self, module: torch.nn.Module, arguments: object) -> None:
+        if self._log is not None and same_data.collecting:
+            same_data.note_inputs(arguments)
         if self._model is None and (self._log is None or get_ident() == self._thread):
             self._model = weakref.ref(module)
             if (log := self._log) is not None and not log.timeline.clock.is_capturing():
                 with plain_torch():
-                    log.steps.check_gradients()
-                log.timeline.forward_began()
+                    log.forward_began()
 
     def ddp_forward_ended(self, ddp: DistributedDataParallel) -> None:
         is_stock = not hasattr(ddp, "_gradhooks")
@@ -113,7 +120,7 @@ class WatchedJob:
                 self._hooks.callback(node.register_prehook(partial(self._root_reached, call)).remove)
             if self._profile is not None and syncing and len(self._ddps) == 1:
                 self._profile.follow_backward(syncing[0], nodes, self._hooks)
-        self._syncing, self._is_computing, self._reduces = [], True, bool(syncing)
+        self._syncing, self._is_computing, self._reduced = [], True, next(iter(syncing), None)
         log.timeline.forward_ended()
         log.timeline.backward_began()
         return True
@@ -125,19 +132,27 @@ class WatchedJob:
         self._model = None
         calls.running.pop(self._thread, None)
         if has_raised or loop.wrappers_passes != self._wrappers_passes:
+            self._reduced = None
             log.timeline.discard()
             losses.drop_latest()
             return
         self._end_computing()
         with plain_torch():
-            number = log.count_pass(log.steps.begins_step, self._reduces, partial(_parameters, model))
+            number = log.count_pass(
+                log.steps.begins_step, self._reduced is not None, partial(_parameters, model)
+            )
             log.timeline.step_ended(number, plan=0, extra_bytes=0, cut_off_bytes=0, details=None)
             losses.read(at_once=False)
+            reduced, self._reduced = self._reduced, None
+            log.sample_figures(
+                partial(_means, reduced), partial(self._scalers.scale_of, self._scaler, self._device)
+            )
             if self._profile is not None and self._profile.record_if_complete():
                 self._profile = None
         log.catch_up(at_once=not log.timeline.clock.runs_behind_host)
 
     def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        self._scalers.optimizer_stepped()
         if self._log is not None:
             with plain_torch():
                 self._log.optimizer_stepped(optimizer, partial(parameters_of, optimizer))
@@ -163,6 +178,7 @@ class WatchedJob:
     def _end_computing(self) -> bool:
         was_computing, self._is_computing = self._is_computing, False
         if was_computing and self._log is not None:
+            self._scaler = self._scalers.current()
             self._log.timeline.backward_ended(packing_seconds=0.0)
         return was_computing
 
@@ -178,14 +194,19 @@ class WatchedJob:
         named = model if ddp is None else ddp.module
         about: dict[str, Any] = {
             "name": "?" if named is None else type(uncompiled(named)).__name__,
-            "device": str(device),
             "transport": _backend_for(self._transport, device),
             "watched": "ddp" if ddp else "fsdp2" if is_sharded else "other",
         }
         about |= {"copies_back": not ddp.gradient_as_bucket_view} if ddp else {}
         log = self._log = RunLog(self._identity, 0, lambda record: None)
         # The other tables of the config would only say how our own wrapper is to work.
-        log.describe(Config(telemetry=self._config.telemetry, watchdog=self._config.watchdog), clock, about)
+        config, self._device = self._config, device
+        own = Config(telemetry=config.telemetry, watchdog=config.watchdog, findings=config.findings)
+        log.describe(own, device, clock, about)
+        if self._identity.world > 1 and dist.is_initialized():
+            log.findings.compare_batches(
+                dist.group.WORLD, self._identity.run_id, stock.data_parallel_ranks(ddp, model)
+            )
         log.timeline.stopwatch.on_failure = self._fail
         self._losses = LossCheck(log, self._identity.rank, self._config.watchdog.on_nonfinite != "ignore")
         if ddp is not None and self._identity.world > 1 and log.recorder.folder is not None:
@@ -194,6 +215,12 @@ class WatchedJob:
 
 def _parameters(model: torch.nn.Module | None) -> Iterable[torch.Tensor]:
     return () if model is None else model.parameters()
+
+
+def _means(ddp: DistributedDataParallel | None) -> dict[str, torch.Tensor | None]:
+    """Only DDP is known to have reduced its gradients when backward returns."""
+    named = {} if ddp is None else stock.reduced_parameters(ddp)
+    return {name: p.grad for name, p in named.items() if type(p.grad) is torch.Tensor}
 
 
 def _identify() -> tuple[Identity, str]:
@@ -206,9 +233,8 @@ def _identify() -> tuple[Identity, str]:
         return Identity(int(os.environ.get("RANK", "0")), 1, run_id, 0.0, True), "nothing"
     store: Any = store_of_this_start(group, "gradhooks-watch")
     run_id = store.compare_set("run_id", "", run_id).decode()
-    return Identity(group.rank(), group.size(), run_id, 0.0, group.rank() == 0), dist.get_backend_config(
-        group
-    )
+    identity = Identity(group.rank(), group.size(), run_id, 0.0, group.rank() == 0)
+    return identity, dist.get_backend_config(group)
 
 
 def _backend_for(backends: str, device: torch.device) -> str:

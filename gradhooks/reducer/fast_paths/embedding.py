@@ -145,9 +145,9 @@ class Table:
         packer.add_gradient(self._bucket.batches[0])  # whatever earlier passes left in .grad
         return packer.buffer.views[self.number], int(not packer.begin(self.number)), packer.scale
 
-    def show(self, part: torch.Tensor) -> None:
+    def show(self, part: torch.Tensor, scale: float = 1.0) -> None:
         assert self._packer is not None
-        self._packer.show(self.number, part)
+        self._packer.show(self.number, part, scale)
 
     def took_dense_part(self) -> None:
         self.dense_at, self._took_dense = self._clock and self._clock(), True

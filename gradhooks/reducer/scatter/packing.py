@@ -60,7 +60,7 @@ class ParcelPacker(Packer):
                 for number, part in parts.items():
                     self.show(number, part)
             else:
-                self.inspector.look_later(list(parts), list(parts.values()))
+                self.inspector.check_later(list(parts), list(parts.values()))
         for number, part in parts.items():
             self._held[number] = self._held[number] + part if number in self._held else part
 

@@ -37,9 +37,9 @@ class ProductTap:
         slot, beta, alpha = self._table.open_slot()
         rows = self._chunks.rows
         with self._chunks.writing:
-            self._table.show(slot[:rows].addmm_(left[:rows], right, beta=beta, alpha=alpha))
+            self._table.show(slot[:rows].addmm_(left[:rows], right, beta=beta, alpha=alpha), alpha)
             self._table.took_dense_part()
-            self._table.show(slot[rows:].addmm_(left[rows:], right, beta=beta, alpha=alpha))
+            self._table.show(slot[rows:].addmm_(left[rows:], right, beta=beta, alpha=alpha), alpha)
 
     @hidden_from_dynamo
     def _after(self, grads: Grads, _: Grads) -> Grads | None:
