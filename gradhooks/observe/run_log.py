@@ -152,6 +152,7 @@ class RunLog:
 
         A record that was not `compared` with the peers' speaks only of this rank.
         """
+        self.read_steps()  # a reader renumbers the records that come before a recount
         record = {**record, "step": self.steps.number_of(record["step"])}
         self.recorder.emit({**record, "model": self._model})
         if record["overflow"] or self._has_warned or not warns:

@@ -104,7 +104,7 @@ def with_lightning(rank, world):
         fit(strategy, manual, "cpu")
         return wrappers[0]
 
-    for manual, steps in ((False, 8), (True, 17)):
+    for manual, steps in ((False, 8), (True, 16)):
         ours = wrapper_after(GradhooksStrategy(gradhooks_config=LAYER), manual)
         theirs = wrapper_after(DDPStrategy(find_unused_parameters=manual), manual)
         assert_same_training(ours, theirs, steps)

@@ -62,11 +62,12 @@ class Findings:
             self.report("unneeded_sync", record["step"], [], message)
 
     def memory_sampled(self, step: int, host_bytes: int, device: torch.device, device_bytes: int) -> None:
-        for where, used in (("host", host_bytes), ("GPU", device_bytes)):
+        for where, used in (("GPU", device_bytes), ("host", host_bytes)):
             if self.config.memory_growth and (rate := self._memory[where].see(step, used)):
                 free = memory.free_host_bytes() if where == "host" else memory.free_gpu_bytes(device, used)
                 if message := memory.describe(self._rank, where, rate, free):
-                    self._memory[where].stop()
+                    for each in self._memory.values():  # a leak of tensors often takes host memory too
+                        each.stop()
                     self.report("memory_growth", step, [self._rank], message)
 
     def report(self, kind: str, step: int, ranks: Sequence[int], message: str) -> None:
