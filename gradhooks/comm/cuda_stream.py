@@ -1,7 +1,8 @@
 """CUDA's communication stream. Every wait between streams is here, and none makes the host wait."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -152,3 +153,18 @@ class CudaStream(CommStream):
             while self._unfinished and (events := self._unfinished[0].events) and events[1].query():
                 self._unfinished.popleft().events = None
                 self._spare.append(events)
+
+
+@contextmanager
+def in_order_with_default_streams(devices: Iterable[torch.device]) -> Iterator[None]:
+    """Lightning wraps a model on a side stream, and then trains on the default stream with no wait."""
+    gpus = {device for device in devices if device.type == "cuda"}
+    pairs = [(torch.cuda.current_stream(each), torch.cuda.default_stream(each)) for each in gpus]
+    pairs = [(side, default) for side, default in pairs if side != default]
+    for side, default in pairs:
+        # Protects the weights, which the default stream may still be initialising.
+        side.wait_stream(default)
+    yield
+    for side, default in pairs:
+        # Protects the gradient buffer and rank 0's weights, which the side stream is still writing.
+        default.wait_stream(side)

@@ -11,6 +11,7 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 
 from gradhooks._torch import ddp
 from gradhooks._torch.capture import compiles_callees_only, hidden_from_dynamo
+from gradhooks.comm.cuda_stream import in_order_with_default_streams
 from gradhooks.config import Config, load
 from gradhooks.errors import ConfigError, GradhooksError, HookError, UnsupportedError
 from gradhooks.handle import Handle
@@ -97,7 +98,8 @@ class DataParallel(DDPSurface):
             self.is_multi_device_module = len(devices) > 1
             self.device_ids, self.output_device = device_indices(devices, device_ids, output_device)
 
-        state.local_replica().agree(check, between_steps=True)
+        with in_order_with_default_streams(parameter.device for parameter in module.parameters()):
+            state.local_replica().agree(check, between_steps=True)
         state.adopt_optimizers_in_backward()
         state.reach_optimizers()
 

@@ -102,6 +102,20 @@ def test_without_any_one_there_is():
             assert "cudasim: race" in ranks.outcomes(_calls_made, call)[0].output, call
 
 
+def _wraps_on_a_side_stream(rank, world):
+    net = nn.Linear(8, 8).cuda()
+    nn.init.constant_(net.weight, rank)
+    with torch.cuda.stream(torch.cuda.Stream()):  # as Lightning does
+        model = gradhooks.DataParallel(net)
+    model(torch.ones(8, device="cuda")).sum().backward()
+    assert not net.weight.any() and net.weight.grad.eq(1).all()
+
+
+def test_a_model_that_is_wrapped_on_a_side_stream_trains_on_the_default_one():
+    with fresh_ranks(2, CUDASIM_LAG_MS="60000") as ranks:
+        ranks.run(_wraps_on_a_side_stream)
+
+
 def _reads_a_peers_state(rank, world, drops):
     model = gradhooks.DataParallel(nn.Linear(8, 8).cuda(), config={"optimizer": {"shard": True}})
     optimizer, original = torch.optim.Adam(model.parameters()), torch.cuda.Stream.wait_event
