@@ -150,7 +150,7 @@ def troubles(world: str = "2", kind: str = "gradhooks", device: str = "cpu") -> 
             continue  # FSDP2 needs all ranks in each forward, and the slow link is between CPU ranks
         data, clock_ms = _planted(int(world), trouble, device, kind=kind)
         untroubled_ms = untroubled_ms or clock_ms
-        said, gain = planted.found(data), clock_ms / untroubled_ms
+        said, gain = planted.found(data), 1.0 if truth.cause == "healthy" else clock_ms / untroubled_ms
         right = said._replace(doing=truth.doing and said.doing) == truth or said
         print(
             f"| {trouble} | {right} | {clock_ms:.1f} | {data['mean_step_ms'] / clock_ms - 1:+.1%} "

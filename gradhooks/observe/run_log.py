@@ -1,10 +1,9 @@
 """What a wrapper or a watched job tells the run's telemetry: its config, plans, profiles and steps."""
 
-import sys
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,12 +19,11 @@ from gradhooks.observe import calls, loggers, loop
 from gradhooks.observe.figures import MeanNorm, MemoryGauge
 from gradhooks.observe.findings import Findings, spikes
 from gradhooks.observe.nonfinite import describe
-from gradhooks.observe.steps import StepCounter, fold
+from gradhooks.observe.steps import StepAssembler, StepCounter
 from gradhooks.observe.timeline import Timeline
 from gradhooks.plan import Plan, summarize
 from gradhooks.telemetry import Recorder, folder
 from gradhooks.telemetry.events import report
-from gradhooks.telemetry.places import call_site
 from gradhooks.telemetry.records import NonFiniteRecord, ParameterTiming, StepRecord
 from gradhooks.telemetry.sampling import EVERY_BUCKET_UNTIL, STRIDE
 
@@ -50,7 +48,7 @@ def _wrapped_passes(changes: Patch) -> None:
 
 class RunLog:
     def __init__(self, identity: Identity, model: int, on_pass: Callable[[StepRecord], object]) -> None:
-        self._identity, self._model, self._on_pass = identity, model, on_pass
+        self._identity, self.model, self._on_pass = identity, model, on_pass
         self.steps = StepCounter()
         self.first_step = 0  # the job's number for this log's step 0
         self._config: Config | None = None
@@ -60,18 +58,12 @@ class RunLog:
         self._has_warned = self._scatters = False
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # those on record
         self._readers: set[tuple[str, bool]] = set()
-        self._step: StepRecord | None = None  # the latest step's passes so far, folded into one record
-        self._unread: deque[tuple[bool, bool]] = deque()  # whether each begins a step, and is a repeat
-        self._is_held = False  # the latest step's record has not been emitted
-        self._patches = Holder()
-        self._forward_site: str | None = None  # of the first forward since the latest pass
-        self._reduced_at: str | None = None  # the same for the latest pass, if that was reduced
-        self._begins_step = True  # the latest pass did
         self._spikes, self.reaches_loggers = 0, False
-        self._emit_figures = _emitter(self, "figures")
-        self.findings = Findings(
-            identity.rank, identity.world, identity.is_speaker, _emitter(self, "finding")
-        )
+        self._patches = Holder()
+        # The parts hold this log weakly, so that its file is closed as soon as its wrapper is deleted.
+        self._emit_figures = partial(_emit, weakref.ref(self), "figures")
+        emit_finding = partial(_emit, weakref.ref(self), "finding")
+        self.findings = Findings(identity.rank, identity.world, identity.is_speaker, emit_finding)
         self.recorder: Recorder
         self.timeline: Timeline
 
@@ -81,10 +73,10 @@ class RunLog:
         if earlier is None or earlier.telemetry != config.telemetry:
             self.recorder = open_recorder(config, identity)
         if earlier is None and self.recorder.folder is not None and folder.attempt():
-            self.first_step = folder.steps_before(self.recorder.folder, identity.run_id, self._model)
+            self.first_step = folder.steps_before(self.recorder.folder, identity.run_id, self.model)
         if earlier is None or self.timeline.clock is not clock:
-            self.timeline = Timeline(self._model, clock)
-            self._unread.clear()
+            self.timeline = Timeline(self.model, clock)
+            self._assembler = StepAssembler(partial(_emit_step, weakref.ref(self)))
             self._device, self._memory = device, MemoryGauge(device)
             self._mean_norm = MeanNorm(clock, self._emit_figures)
         if config.telemetry.enabled:
@@ -92,7 +84,7 @@ class RunLog:
             loop.follow(self.timeline.stopwatch)
             self.findings.configure(config.findings)
         self.reaches_loggers = config.telemetry.enabled and config.telemetry.loggers
-        self._about = {"kind": "model", "model": self._model, "device": str(device), **about}
+        self._about = {"kind": "model", "model": self.model, "device": str(device), **about}
         self._about["config"] = to_dict(config)
         self._emit_model()
 
@@ -134,18 +126,18 @@ class RunLog:
         self._plans, self._latest = max(self._plans, number + 1), [(plan, number), *others[:2]]
         about = {"plan": number, "step": step, "strategy": plan.strategy, "reason": reason}
         self.recorder.emit(
-            {"kind": "plan", "model": self._model, **about, "buckets": plan.to_dict()["buckets"]}
+            {"kind": "plan", "model": self.model, **about, "buckets": plan.to_dict()["buckets"]}
         )
 
     def stock_plan(self, buckets: Sequence[tuple[int, list[str]]]) -> None:
         """The buckets of a watched DDP, each as its bytes and its parameters."""
         planned = [{"bytes": nbytes, "parameters": names, "split": None} for nbytes, names in buckets]
         about = {"plan": 0, "step": 0, "strategy": "DDP", "reason": "DDP's own buckets"}
-        self.recorder.emit({"kind": "plan", "model": self._model, **about, "buckets": planned})
+        self.recorder.emit({"kind": "plan", "model": self.model, **about, "buckets": planned})
 
     def profile(self, step: int, backward_ms: float, parameters: list[ParameterTiming]) -> None:
         about = {"step": step, "backward_ms": backward_ms, "parameters": parameters}
-        self.recorder.emit({"kind": "profile", "model": self._model, **about})
+        self.recorder.emit({"kind": "profile", "model": self.model, **about})
 
     def nonfinite(self, record: NonFiniteRecord, warns: bool = True, compared: bool = True) -> None:
         """The record's `step` counts backward passes. The first that is no overflow gets a warning.
@@ -154,7 +146,7 @@ class RunLog:
         """
         self.read_steps()  # a reader renumbers the records that come before a recount
         record = {**record, "step": self.steps.number_of(record["step"])}
-        self.recorder.emit({**record, "model": self._model})
+        self.recorder.emit({**record, "model": self.model})
         if record["overflow"] or self._has_warned or not warns:
             return
         self._has_warned = True
@@ -173,7 +165,7 @@ class RunLog:
         if type(optimizer).__hash__ is not None and optimizer not in self._optimizers:
             self._describe_optimizer(optimizer, parameters())
             self.findings.new_optimizer()
-        if self._is_held and not self.timeline.clock.runs_behind_host:
+        if self._assembler.is_holding and not self.timeline.clock.runs_behind_host:
             self.read_steps()
 
     def _describe_optimizer(
@@ -200,13 +192,13 @@ class RunLog:
         except UnsupportedError:
             division = None
         about = {"name": type(optimizer).__name__, "weight_bytes": weight_bytes, "state_bytes": state_bytes}
-        self.recorder.emit({"kind": "optimizer", "model": self._model, **about, "division": division})
+        self.recorder.emit({"kind": "optimizer", "model": self.model, **about, "division": division})
 
     def scattering(self, step: int, is_on: bool) -> None:
         """Whether this step has reduce-scattered. Only changes are recorded."""
         if is_on != self._scatters:
             self._scatters = is_on
-            self.recorder.emit({"kind": "scatter", "model": self._model, "step": step, "on": is_on})
+            self.recorder.emit({"kind": "scatter", "model": self.model, "step": step, "on": is_on})
 
     def read_often(self, names: list[str], line: str, all_reduces: bool) -> None:
         """The loop keeps reading these gradients whole. The first few such lines are named, once each."""
@@ -228,16 +220,13 @@ class RunLog:
         self, begins_step: bool, reduces: bool, parameters: Callable[[], Iterable[torch.Tensor]]
     ) -> int:
         """Returns the number of its step, which the caller gives to the timeline's `step_ended`."""
-        # Two backwards from different lines, as for a GAN's real and fake samples, are no micro-batches.
-        site, self._forward_site = self._forward_site, None
-        self._unread.append((begins_step, site is not None and site == self._reduced_at))
-        self._reduced_at, self._begins_step = site if reduces else None, begins_step
+        self._assembler.expect(begins_step, reduces)
         return self.steps.pass_ended(begins_step, parameters)
 
     def forward_began(self) -> None:
         """A training forward."""
         self.steps.check_gradients()
-        self._forward_site = self._forward_site or call_site(sys._getframe(1))
+        self._assembler.forward_began()
         self.timeline.forward_began()
 
     def sample_figures(
@@ -257,7 +246,7 @@ class RunLog:
             with torch.no_grad():
                 self._mean_norm.measure(step, grads, loss_scale() if grads else None)
         self._mean_norm.read()
-        if self._begins_step and (memory := self._memory.sample(step)):
+        if self.steps.has_one_pass and (memory := self._memory.sample(step)):
             self._emit_figures({"step": step, "memory_bytes": memory.peak})
             self.findings.memory_sampled(step, memory.host, self._device, memory.device)
         self.findings.pass_ended(step)
@@ -298,46 +287,30 @@ class RunLog:
             self.read_steps()
 
     def read_steps(self) -> None:
-        """Emit the steps that can be read. While the loop accumulates, a step waits for its last pass."""
+        """Emit the steps that can be read."""
         self._read_at = time.monotonic()
         for record in self.timeline.read():
             self._on_pass(record)
-            earlier, (begins_step, is_repeat) = self._step, self._unread.popleft()
-            if earlier is not None and not begins_step:
-                self._step, self._is_held = fold(earlier, record, is_repeat), True
-                continue
-            self._emit_step()
-            if earlier is not None and earlier["step"] >= record["step"]:
-                record["recount"] = True
-            self._step, self._is_held = record, True
-            if earlier is None or "passes" not in earlier:
-                self._emit_step()
-        if self.steps.begins_step and not self._unread:
-            self._emit_step()
+            self._assembler.add(record)
+        if self.steps.begins_step:
+            self._assembler.step_ended()
 
     def flush(self) -> None:
         self.read_steps()
         self._mean_norm.read()
-        self._emit_step()
+        self._assembler.release()
         self.recorder.flush()
 
-    def _emit_step(self) -> None:
-        if self._is_held and self._step is not None:
-            self._is_held = False
-            self.recorder.emit(self._step)
-            if self.recorder.enabled:
-                self.findings.step_recorded(self._step)
+
+def _emit(reference: "weakref.ref[RunLog]", kind: str, fields: Mapping[str, Any]) -> None:
+    if (log := reference()) is not None:
+        log.recorder.emit({"kind": kind, "model": log.model, **fields})
 
 
-def _emitter(log: RunLog, kind: str) -> Callable[[Mapping[str, Any]], None]:
-    """It holds the log weakly, so that the log's file is closed as soon as its wrapper is deleted."""
-    reference = weakref.ref(log)
-
-    def emit(fields: Mapping[str, Any]) -> None:
-        if (log := reference()) is not None:
-            log.recorder.emit({"kind": kind, "model": log._model, **fields})
-
-    return emit
+def _emit_step(reference: "weakref.ref[RunLog]", record: StepRecord) -> None:
+    if (log := reference()) is not None and log.recorder.enabled:
+        log.recorder.emit(record)
+        log.findings.step_recorded(record)
 
 
 def open_recorder(config: Config, identity: Identity) -> Recorder:

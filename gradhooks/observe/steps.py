@@ -4,6 +4,7 @@ A script that accumulates gradients counts its optimizer's steps, and so do an e
 script's own log. Our messages and records use the same numbers.
 """
 
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -11,6 +12,7 @@ from typing import Any, cast
 
 import torch
 
+from gradhooks.telemetry.places import call_site
 from gradhooks.telemetry.records import StepRecord
 
 _MOST_SITES = 4
@@ -48,6 +50,11 @@ class StepCounter:
     def upcoming(self) -> int:
         """The number of the step that the next pass belongs to, which is also how many steps are complete."""
         return self.number + self.begins_step
+
+    @property
+    def has_one_pass(self) -> bool:
+        """Whether the latest pass was its step's first."""
+        return self._passes_in_step == 1
 
     def number_of(self, backward: int) -> int:
         """The step that a recent pass belonged to. `backward` counts the passes from 0."""
@@ -120,3 +127,47 @@ def fold(earlier: StepRecord, later: StepRecord, is_repeat: bool) -> StepRecord:
     if sites := [(site, *cost) for each in (first, second) for site, cost in each.get("sites", {}).items()]:
         both["sites"] = costliest_sites(sites)
     return cast(StepRecord, both)
+
+
+class StepAssembler:
+    """Turns the records of passes, which a device gives late, into one record for each step."""
+
+    def __init__(self, emit: Callable[[StepRecord], None]) -> None:
+        self._emit = emit
+        self._expected: deque[tuple[bool, bool]] = deque()  # whether each pass begins a step, and is a repeat
+        self._forward_site: str | None = None  # of the first forward since the latest pass
+        self._reduced_at: str | None = None  # the same for the latest pass, if that was reduced
+        self._step: StepRecord | None = None  # the latest step's passes so far
+        self.is_holding = False  # that record has not been emitted
+
+    def forward_began(self) -> None:
+        self._forward_site = self._forward_site or call_site(sys._getframe(1))
+
+    def expect(self, begins_step: bool, reduces: bool) -> None:
+        """A pass has ended. Two from different lines, as for real and fake samples, are no micro-batches."""
+        site, self._forward_site = self._forward_site, None
+        self._expected.append((begins_step, site is not None and site == self._reduced_at))
+        self._reduced_at = site if reduces else None
+
+    def add(self, record: StepRecord) -> None:
+        """Of the oldest pass that is expected. While the loop accumulates, a step waits for its last pass."""
+        earlier, (begins_step, is_repeat) = self._step, self._expected.popleft()
+        if earlier is not None and not begins_step:
+            self._step, self.is_holding = fold(earlier, record, is_repeat), True
+            return
+        self.release()
+        if earlier is not None and earlier["step"] >= record["step"]:
+            record["recount"] = True
+        self._step, self.is_holding = record, True
+        if earlier is None or "passes" not in earlier:
+            self.release()
+
+    def step_ended(self) -> None:
+        """No pass will be added to the latest step, apart from those that are expected already."""
+        if not self._expected:
+            self.release()
+
+    def release(self) -> None:
+        if self.is_holding and self._step is not None:
+            self.is_holding = False
+            self._emit(self._step)
