@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from gradhooks._torch.on_import import after_torch_is_imported
 
 if TYPE_CHECKING:
+    from gradhooks import data as data
     from gradhooks import elastic as elastic
     from gradhooks import fx as fx
     from gradhooks.comm.startup import init as init
@@ -68,7 +69,7 @@ __all__ = [*_HOME, "fx"]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("elastic", "fx", "launch"):
+    if name in ("data", "elastic", "fx", "launch"):
         return import_module(f"gradhooks.{name}")
     if name not in _HOME:
         raise AttributeError(f"module 'gradhooks' has no attribute {name!r}")

@@ -134,6 +134,11 @@ class Generation:
             self._has_unconfirmed = False
             self.reducer.comm.confirm()
 
+    def await_peers(self, point: str) -> None:
+        """Returns once every rank has reached the same point. A rank at another point causes an error."""
+        self.confirm_async_collectives()
+        self.reducer.comm.control.all_gather_object(point, None)
+
     def run_collective(self, collective: Callable[[], Any]) -> Any:
         """One of the user's. The watchdog sees the wait, and no aborted one's result reaches the script."""
         comm = self.reducer.comm

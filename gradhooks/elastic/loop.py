@@ -18,6 +18,7 @@ from gradhooks.elastic.generation import Generation
 from gradhooks.elastic.member import Member
 from gradhooks.elastic.progress import Pause, Progress
 from gradhooks.elastic.protocol import NO_STATE, Cause, View
+from gradhooks.elastic.rollback import Rollback
 from gradhooks.elastic.state import State
 from gradhooks.errors import RankLostError, UnsupportedError
 from gradhooks.observe.watchdog.limits import shared_limits
@@ -60,6 +61,7 @@ class _Job:
         self._state, self._progress = state, progress
         self._wrappers = _wrappers()
         state.check_can_move(self._wrappers)
+        self._rollback = progress.rollback = Rollback(state)
         self._config = shared_limits(
             [each.config.watchdog for each in self._wrappers] or [load(None).watchdog]
         )
@@ -75,7 +77,7 @@ class _Job:
         self._await_devices()  # the script's first group is about to be aborted
         while True:
             generation = member.next_generation(
-                progress.steps if self._has_state else NO_STATE, progress.settled
+                progress.steps if self._has_state else NO_STATE, progress.sampled, progress.settled
             )
             if isinstance(generation, View):
                 if self._error is not None:
@@ -86,7 +88,7 @@ class _Job:
                 self._enter(generation, member)
                 result = train()
                 progress.settled = True
-                generation.reducer.comm.control.all_gather_object("the end of `train`", None)
+                generation.await_peers("the end of `train`")
                 if member.finished():
                     generation.hand_over()
                     return result
@@ -119,6 +121,8 @@ class _Job:
         self._has_state = generation.is_formed = True
         progress.resume(position)
         progress.before_step = generation.confirm_async_collectives
+        progress.await_peers = generation.await_peers
+        self._rollback.train_entered(is_reentry=view.generation > 1)
         member.began_training(progress.steps)
 
     def _leave(self, generation: Generation, member: Member, error: Exception | None) -> None:
@@ -131,7 +135,7 @@ class _Job:
         generation.close()
         self._await_devices()  # an aborted transfer may still write to memory that is free again
         self._state.drop_broken_step()
-        self._progress.finish_last_step()
+        self._progress.recover()
 
     def _await_devices(self) -> None:
         for device in self._gpus:

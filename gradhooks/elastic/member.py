@@ -48,11 +48,11 @@ class Member:
             self._status = self._status._replace(**fields)
         self._wake.set()
 
-    def next_generation(self, steps: int, settled: bool) -> Generation | View:
+    def next_generation(self, steps: int, sampled: int, settled: bool) -> Generation | View:
         """Wait for a place in one. The view comes instead if the job fails. This exits if told to leave."""
         with self._changed:
             self._generation = None
-            self.report(stage=Stage.WAITING, steps=steps, settled=settled)
+            self.report(stage=Stage.WAITING, steps=steps, sampled=sampled, settled=settled)
             view = self._await(lambda view: view.order is Order.FAIL or self._is_invited(view))
             if view.order is Order.FAIL:
                 return view

@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradhooks._torch.capture import never_compiled
-from gradhooks.elastic.sampler import BatchSampler
+from gradhooks.data import BatchSampler
+from gradhooks.elastic.rollback import Rollback
 from gradhooks.elastic.state import State
 from gradhooks.errors import UnsupportedError
 from gradhooks.optim.partial_tensor import is_distributed_checkpoint
@@ -40,6 +41,8 @@ class Progress:
         self.has_stepped = False
         self.wants_pause = False
         self.before_step: Callable[[], None] | None = None
+        self.await_peers: Callable[[str], None] | None = None  # takes the name of the point to meet at
+        self.rollback: Rollback | None = None  # only a job whose ranks can change has one
         self._state, self._thread = state, threading.get_ident()
         self._lead: Optimizer | None = None
         self._is_stepping = self._is_reduced = False
@@ -57,9 +60,14 @@ class Progress:
             for scaler in self._state.of_type(torch.amp.GradScaler):
                 vars(scaler)["step"] = partial(self._scaled_step, scaler.step)
                 undo.callback(vars(scaler).pop, "step")
-            undo.callback(setattr, BatchSampler, "on_batch", BatchSampler.on_batch)
-            BatchSampler.on_batch = self._batch_wanted
+            undo.callback(setattr, BatchSampler, "supervisor", BatchSampler.supervisor)
+            BatchSampler.supervisor = self
             yield
+
+    @property
+    def sampled(self) -> int:
+        """It grows with each batch and each epoch that is done, also where no optimizer has stepped."""
+        return sum(sampler.step + sampler.epoch for sampler in self._samplers)
 
     def position(self) -> list[int]:
         """The steps made, and then whether each schedule moves at every step. That is -1 until it shows."""
@@ -73,7 +81,13 @@ class Progress:
         self._is_stepping = self._is_reduced = self.wants_pause = False
         self.settled, self._positions, self._pause_after = True, {}, None
 
-    def finish_last_step(self) -> None:
+    def recover(self) -> None:
+        """`train` was interrupted. Bring the state to a point from which it can be entered again."""
+        if self.rollback is not None and (settled := self.rollback.restore()) is not None:
+            self.settled = settled
+        self._finish_last_step()
+
+    def _finish_last_step(self) -> None:
         """If a collective failed between the optimizer's step and a schedule's, take the schedule's now."""
         for schedule, position in self._positions.items():
             if self.settled or schedule.last_epoch != position:
@@ -96,22 +110,54 @@ class Progress:
         if pause and self._pause_after is None:
             self._pause_after = self.steps
 
-    # What the user's objects call.
+    # What the samplers call.
 
-    def _batch_wanted(self, sampler: BatchSampler) -> None:
+    def batch_wanted(self, sampler: BatchSampler) -> None:
+        self._check_is_state(sampler)
+        if threading.get_ident() != self._thread:
+            return
+        self._settle()
+        if self.rollback is not None:
+            self.rollback.batch_wanted(sampler)
+        if sampler.is_at_end_of_epoch:  # a schedule's steps from here on are the epoch's, and not a batch's
+            self._note_schedules()
+            self._positions = {}
+        elif sampler.step < sampler.total_steps:
+            self._pause_if_due(0)
+
+    def epoch_began(self, sampler: BatchSampler) -> None:
+        self._check_is_state(sampler)
+        if self.rollback is not None:
+            self.rollback.epoch_began(sampler)
+        self._pause_if_due(0)
+
+    def epoch_ending(self, sampler: BatchSampler) -> None:
+        if self.rollback is not None and self.await_peers is not None:
+            self.rollback.check_epoch_can_repeat()
+            self.await_peers(f"the end of epoch {sampler.epoch}")
+
+    def epoch_ended(self, sampler: BatchSampler) -> None:
+        self._settle()
+        self._positions = {}
+        if self.rollback is not None:
+            self.rollback.epoch_ended()
+
+    def _settle(self) -> None:
+        self.settled = True
+        self._state.modes.batch_wanted()
+
+    def _check_is_state(self, sampler: BatchSampler) -> None:
         if sampler not in self._samplers:
             raise UnsupportedError(
                 "this BatchSampler would start afresh whenever `train` is entered again. Make it outside "
                 "`train`, and pass it: elastic.run(train, sampler=sampler, ...)."
             )
-        if threading.get_ident() == self._thread:
-            self.settled = True
-            self._state.modes.batch_wanted()
-            self._pause_if_due(0)
 
     def _pause_if_due(self, later: int) -> None:
         if self._pause_after is not None and self.steps > self._pause_after + later:
             raise Pause
+
+    # What the optimizers and scalers call.
 
     @never_compiled
     def _optimizer_began(self, optimizer: Optimizer, *_: object) -> None:
@@ -119,26 +165,37 @@ class Progress:
             raise UnsupportedError("elastic.run cannot count the steps of an optimizer inside a CUDA graph")
         if self.before_step is not None:
             self.before_step()
-        # `get_state_dict` makes an optimizer's state by a step that changes nothing.
-        if self._is_reduced or not any(map(is_distributed_checkpoint, frames(sys._getframe()))):
+        if self._is_reduced or not self._is_checkpoints_step():
             self._lead = self._lead or optimizer
             self._is_stepping |= optimizer is self._lead
+            if self.rollback is not None:
+                self.rollback.optimizer_began()
 
     @never_compiled
     def _optimizer_ended(self, optimizer: Optimizer, *_: object) -> None:
-        if optimizer is not self._lead or not self._is_stepping:  # a subclass's step may call its base's
-            return
+        if optimizer is self._lead and self._is_stepping:  # a subclass's step may call its base's
+            self._count_step()
+        if self.rollback is not None and not self._is_checkpoints_step():
+            self.rollback.optimizer_ended()
+
+    def _is_checkpoints_step(self) -> bool:
+        """`get_state_dict` makes an optimizer's state by a step that changes nothing."""
+        return any(map(is_distributed_checkpoint, frames(sys._getframe())))
+
+    def _count_step(self) -> None:
         self.steps += 1
         self.settled = self._is_stepping = self._is_reduced = False
         self.has_stepped = True
         self._state.modes.step_ended()
         for sampler in self._samplers:
             sampler.advance()
-        for schedule in self._schedules:
-            if schedule in self._positions:
-                moved = schedule.last_epoch == self._positions[schedule] + 1
-                self._moves_each_step[schedule] = moved and self._moves_each_step.get(schedule, True)
-            self._positions[schedule] = schedule.last_epoch
+        self._note_schedules()
+        self._positions = {schedule: schedule.last_epoch for schedule in self._schedules}
+
+    def _note_schedules(self) -> None:
+        for schedule, position in self._positions.items():
+            moved = schedule.last_epoch == position + 1
+            self._moves_each_step[schedule] = moved and self._moves_each_step.get(schedule, True)
 
     def _scaled_step(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """A scaler skips the optimizer after an overflow, and that batch is used up all the same."""

@@ -79,6 +79,7 @@ class Status(NamedTuple):
     error: str = ""
     cause: Cause = Cause.PEER
     blames: Sequence[int] = ()  # ranks
+    sampled: int = 0  # batches and epochs done; of members with the same steps, it shows who is further on
 
 
 def connect_seconds(world: int) -> float:

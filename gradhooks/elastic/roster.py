@@ -271,8 +271,8 @@ class Roster:
             self._notify(f"{came}training goes on at step {self._steps} with {size}, {seconds:.1f} s later")
 
 
-def _progress(seat: Seat) -> tuple[int, bool]:
-    return seat.status.steps, seat.status.settled
+def _progress(seat: Seat) -> tuple[int, int, bool]:
+    return seat.status.steps, seat.status.sampled, seat.status.settled
 
 
 def _by_host(seats: Iterable[Seat]) -> dict[str, list[int]]:

@@ -14,8 +14,8 @@ from gradhooks._torch.dtensor import is_dtensor
 from gradhooks._torch.optim import forget_scaled_step
 from gradhooks.comm.broadcast import broadcast, chunks
 from gradhooks.comm.communicator import Communicator
+from gradhooks.data import BatchSampler
 from gradhooks.elastic.modes import TrainingModes
-from gradhooks.elastic.sampler import BatchSampler
 from gradhooks.errors import MismatchError, UnsupportedError
 from gradhooks.parallel import DataParallel
 from gradhooks.parallel.state import WrapperState

@@ -108,7 +108,9 @@ def _explain(judgement: Judgement, cause: str, leads: bool) -> Iterator[Line]:
             f"No rank is to blame. They differ most {PHASES[analysis.account.blame['late_rank'].phase]}.",
         )
         yield Line(
-            "Change", "Even out the ranks' work: batch by length or by tokens, and give each its own core."
+            "Change",
+            "Even out the ranks' work: divide each batch with gradhooks.data.BatchSampler(lengths=...), "
+            "and give each rank its own core.",
         )
     elif cause in ("input", "pauses"):
         yield from _idle(analysis, cause)

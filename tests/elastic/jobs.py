@@ -8,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
 import torch
 
 from gradhooks import elastic
@@ -33,6 +34,26 @@ def undisturbed(epochs, overflows=False, norm=None):
         optimizer.step()
         schedule.step()
     return net.state_dict()
+
+
+def undisturbed_with_validation(epochs):
+    """The oracle of `--validate`. Returns the weights, each epoch's metric and the last learning rate."""
+    torch.manual_seed(0)
+    net, optimizer, schedule = train.make_model("cpu")
+    epoch_schedule, data, metrics = train.make_epoch_schedule(optimizer), train.make_data(), []
+    for batch in list(elastic.BatchSampler(train.SIZE, train.BATCH, epochs, seed=3)):
+        _, x, y = data[batch]
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(net(x), y).backward()
+        optimizer.step()
+        schedule.step()
+        if len(batch) < train.BATCH:  # the epoch's last
+            with torch.no_grad():
+                net[0].bias.mul_(train.SHRINK)
+                _, x, y = data[: train.HELD_OUT]
+                metrics.append(torch.nn.functional.mse_loss(net(x), y).item())
+            epoch_schedule.step()
+    return net.state_dict(), metrics, optimizer.param_groups[0]["lr"]
 
 
 class Logs:
@@ -79,6 +100,19 @@ class Logs:
         (epochs,) = {end["epochs"] for end in self("ends")}
         expected = _weights(undisturbed(epochs, **options))
         torch.testing.assert_close(self.assert_alike(), expected, rtol=0, atol=1e-10)
+
+    def assert_validated_as_undisturbed(self):
+        (epochs,) = {end["epochs"] for end in self("ends")}
+        weights, metrics, rate = undisturbed_with_validation(epochs)
+        torch.testing.assert_close(self.assert_alike(), _weights(weights), rtol=0, atol=1e-10)
+        steps = epochs * -(-train.SIZE // train.BATCH)
+        for end in self("ends"):
+            assert end["metrics"] == pytest.approx(metrics, abs=1e-9)
+            assert end["rate"] == pytest.approx(rate, rel=1e-12, abs=0)
+            assert end["counts"] == [epochs, steps, steps]
+        for epoch in range(epochs):
+            saved = json.loads((self.folder / f"epoch-{epoch}.json").read_text())
+            assert saved == pytest.approx(metrics[: epoch + 1], abs=1e-9)
 
 
 def _weights(state):

@@ -17,7 +17,7 @@ from tests.elastic.jobs import SEEDS, TRAIN
 from tests.launch.jobs import GRADHOOKS, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray, pytest.mark.timeout(600)]
-ABORT_AFTER, PATIENCE, FAULTS = 6, 120, 5
+ABORT_AFTER, PATIENCE, FAULTS = 6, 120, 4
 MOST_FALSE_STARTS = 2  # one more, and the driver would give up on that place
 
 
@@ -39,11 +39,13 @@ class Chaos:
         loop = [f"--accumulation={self.random.randint(1, 2)}", f"--workers={self.random.choice([0, 0, 1])}"]
         pace = f"--pace={self.random.choice([0.002, 0.01, 0.03])}"
         print(*size, *loop, pace)
-        return [*size, *timing, TRAIN, self.logs.folder, *loop, pace]
+        return [*size, *timing, TRAIN, self.logs.folder, *loop, pace, "--validate"]
 
     def play(self, job, work):
         self.job = job
         self._await(self._known_to_step)
+        for moment in self.random.sample(["in validation", "while saving"], 2):
+            self._kill_at_end_of_epoch(moment)
         for _ in range(FAULTS):
             moment = self.random.choice(["in a recovery", "in a recovery", "in a join", "in training"])
             action, delay, pick = self.random.choice(self.ACTIONS), self.random.random(), self.random.random()
@@ -63,12 +65,27 @@ class Chaos:
 
         job.finish()
         print(job.stderr)
-        self.logs.assert_undisturbed()
+        self.logs.assert_validated_as_undisturbed()
         survivors = {each["name"] for each in self._living()} & self._names("enters")
         assert survivors and survivors <= self._names("ends")
         assert "restart" not in job.stderr
         changes = list(map(json.loads, (work / "run" / "membership.jsonl").read_text().splitlines()))
         assert changes[-1]["ranks"] == len(self._names("ends")) and "Membership" in job.stdout
+
+    def _kill_at_end_of_epoch(self, moment):
+        """The file keeps each rank that reaches this moment there, until one of them has been killed."""
+        self._await(lambda: len({each["name"] for each in self._living()} & self._known_to_step()) > 1)
+        since = time.time()
+        (self.logs.folder / moment).touch()
+
+        def victims():
+            there = {each["name"] for each in self.logs(moment) if each["time"] > since}
+            return [each for each in self._victims("kill") if each["name"] in there]
+
+        victim = self._await(victims)[0]
+        print(f"{time.time():.3f} {moment}: kill {victim['name']} on {victim['host']}")
+        self.kill(victim)
+        (self.logs.folder / moment).unlink()
 
     def kill(self, victim):
         self._harm(victim)

@@ -65,6 +65,20 @@ def test_no_sample_is_skipped_or_seen_twice_with_prefetching_and_accumulation(fo
     assert Counter(sample for seen in by_step.values() for sample in seen) == dict.fromkeys(range(SIZE), 3)
 
 
+@pytest.mark.parametrize(
+    ("orders", "flags"),
+    [
+        (["4:3:kill_in_backward", "9:1:kill_in_validation", "18:0:kill_while_saving"], []),
+        (["8:0:kill", "9:2:kill_after_step", "27:0:kill_while_saving"], ["--workers=1", "--accumulation=2"]),
+    ],
+    ids=["plain", "prefetching"],
+)
+def test_each_step_and_each_end_of_an_epoch_takes_effect_once(fork, logs, device, orders, flags):
+    fork(4, "--validate", *flags, *(f"--at={order}" for order in orders), device=device).finish()
+    assert len(logs("acts")) == 3 and len(logs("ends")) == 1
+    logs.assert_validated_as_undisturbed()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("action", ["freeze", "freeze_after_step", "hang", "hang_after_step"])
 def test_a_rank_that_stops_is_put_out(fork, logs, device, action):
@@ -183,7 +197,8 @@ def test_a_storm_of_kills_and_joins(fork, logs, device, seed):
     """These ranks start at once, so far more faults fall inside a change than on Ray's nodes."""
     draw = random.Random(seed)
     logs.hold()
-    job = fork(3, "--pace=0.002", f"--accumulation={draw.randint(1, 2)}", device=device)
+    flags = [f"--accumulation={draw.randint(1, 2)}", *["--validate"] * (seed % 2)]
+    job = fork(3, "--pace=0.002", *flags, device=device)
     job.await_step(world=3)
     living = list(job.processes)
     for _ in range(30):
@@ -199,7 +214,7 @@ def test_a_storm_of_kills_and_joins(fork, logs, device, seed):
     logs.release()
     job.finish()
 
-    logs.assert_undisturbed()
+    logs.assert_validated_as_undisturbed() if "--validate" in flags else logs.assert_undisturbed()
     assert {end["pid"] for end in logs("ends")} == {process.pid for process in living}
 
 

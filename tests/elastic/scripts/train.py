@@ -2,6 +2,7 @@
 
 Each process appends a line of JSON for each event to `<name>.log`. `--at STEP:RANK:ACTION` makes that rank do
 something once, at that step. While the file `hold` exists, the loop is slow, and runs on past `--epochs`.
+With `--validate`, batches are balanced, and each epoch ends with a validation, a checkpoint and a schedule.
 """
 
 import argparse
@@ -23,10 +24,13 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gradhooks
 from gradhooks import elastic
+from gradhooks.data import EvalSampler
 from gradhooks.replica.group import GroupReducer
 
 SIZE, BATCH = 98, 12  # so an epoch's last batch has two samples
 OVERFLOWS = 5  # with --scaler, this sample's gradient is infinite
+HELD_OUT = 3  # samples, so one of four ranks gets none
+SHRINK = 0.999  # the factor by which the end of each epoch scales a weight
 
 
 def make_data():
@@ -41,6 +45,23 @@ def make_model(device, dtype=torch.float64, norm=None):
         net.insert(1, norm(200))
     optimizer = torch.optim.Adam(net.to(device, dtype).parameters(), 3e-4, eps=1e-3)
     return net, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+
+
+def make_epoch_schedule(optimizer):
+    return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.98)
+
+
+class Tally:
+    """State that would be wrong if any part of the loop took effect twice, or never."""
+
+    def __init__(self):
+        self.epochs_begun, self.batches, self.steps, self.metrics = 0, torch.tensor(0), 0, []
+
+    def state_dict(self):
+        return vars(self)
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
 
 
 def parse():
@@ -60,6 +81,7 @@ def parse():
         "--checkpoint",
         "--leave-to-a-newcomer",
         "--side-group",
+        "--validate",
     ):
         parser.add_argument(flag, action="store_true")
     return parser.parse_args()
@@ -87,6 +109,15 @@ def main():
                 note("acts", action=action)
                 do()
 
+    def reach(moment):
+        """While a file has the moment's name, the rank stays here, so that a test can strike."""
+        act(moment)
+        if not (folder / moment).exists():
+            return
+        note(moment, **place())
+        while (folder / moment).exists():
+            time.sleep(0.01)
+
     note("starts")
     is_late = (folder / "began").exists()
     if args.bad_joiners and is_late:
@@ -99,7 +130,9 @@ def main():
     net[0].weight.register_hook(lambda _: note("reaches the first layer", step=sampler.step))
     scaler = torch.amp.GradScaler(device.type, enabled=args.scaler)
     most = 10_000 if (folder / "held").exists() else args.epochs
-    sampler = elastic.BatchSampler(SIZE, BATCH, most, 3, accumulation=args.accumulation, drop_last=args.norm)
+    options = {"accumulation": args.accumulation, "drop_last": args.norm}
+    options |= {"lengths": [1 + n**2 % 37 for n in range(SIZE)], "padded": True} if args.validate else {}
+    sampler, tally = elastic.BatchSampler(SIZE, BATCH, most, 3, **options), Tally()
     state = {
         "model": model,
         "optimizer": optimizer,
@@ -107,6 +140,8 @@ def main():
         "sampler": sampler,
         "scaler": scaler,
     }
+    if args.validate:
+        state |= {"tally": tally, "epoch_schedule": make_epoch_schedule(optimizer)}
     if (folder / "checkpoint.pt").exists():
         for key, saved in torch.load(folder / "checkpoint.pt").items():
             state[key].load_state_dict(saved)
@@ -117,9 +152,41 @@ def main():
         if args.side_group:
             SIDE_GROUPS[:] = [dist.new_group()]
             dist.all_reduce(torch.ones(1, device=device), group=SIDE_GROUPS[-1])
+        if not args.validate:
+            take_steps()
+            return sampler.epoch
+        for epoch in sampler.each_epoch():
+            tally.epochs_begun += 1
+            take_steps()
+            if not end_epoch() and epoch + 1 >= args.epochs:
+                break
+        return len(tally.metrics)
+
+    def end_epoch():
+        """Returns whether the job is held."""
+        model.eval()
+        sums = torch.tensor([0.0, (folder / "hold").exists()], dtype=torch.float64, device=device)
+        with torch.no_grad():
+            net[0].bias.mul_(SHRINK)
+            for _, x, y in DataLoader(data, 2, sampler=EvalSampler(HELD_OUT)):
+                sums[0] += (model(x.to(device)) - y.to(device)).square().sum()
+        reach("in validation")
+        dist.all_reduce(sums)
+        model.train()
+        tally.metrics.append(sums[0].item() / HELD_OUT)
+        state["epoch_schedule"].step()
+        if dist.get_rank() == 0:
+            with (folder / f"{name}.partial").open("w") as file:
+                reach("while saving")
+                json.dump(tally.metrics, file)
+            (folder / f"{name}.partial").replace(folder / f"epoch-{sampler.epoch}.json")
+        return bool(sums[1])
+
+    def take_steps():
         workers = {"num_workers": args.workers, "multiprocessing_context": "fork"} if args.workers else {}
-        seen = []
+        seen, per_epoch = [], sampler.steps_per_epoch
         for number, (ids, x, y) in enumerate(DataLoader(data, batch_sampler=sampler, **workers), 1):
+            tally.batches += 1
             act("before")
             seen += ids.tolist()
             loss = nn.functional.mse_loss(model(x.to(device, args.dtype)), y.to(device, args.dtype))
@@ -129,6 +196,7 @@ def main():
                 continue
             scaler.step(optimizer)
             scaler.update()
+            tally.steps += 1
             note("steps", **place(), seen=seen)
             seen = []
             model.eval()  # as for an evaluation, in which a rank may be lost
@@ -148,15 +216,16 @@ def main():
                 (folder / "partial.pt").replace(folder / "checkpoint.pt")
             if holding:
                 time.sleep(args.pace)
-            elif sampler.step % sampler.steps_per_epoch == 0 and sampler.epoch >= args.epochs:
+            elif not args.validate and sampler.step % per_epoch == 0 and sampler.epoch >= args.epochs:
                 break
-        return sampler.epoch
 
     note("is ready")
     os.nice(3)  # processes that are still starting go first
     epochs = elastic.run(train, **state)
     torch.save(net.cpu().state_dict(), folder / f"weights-{name}.pt")
-    note("ends", **place(), epochs=epochs)
+    counts = [tally.epochs_begun, tally.batches.item() / args.accumulation, tally.steps]
+    rate = optimizer.param_groups[0]["lr"]
+    note("ends", **place(), epochs=epochs, counts=counts, metrics=tally.metrics, rate=rate)
     dist.destroy_process_group()
 
 
@@ -225,6 +294,8 @@ ACTIONS = {
     "kill_when_awaited": ("in backward", _die_once_awaited),
     "kill_when_collective_waits": ("before", _die_once_a_collective_waits),
     "kill_after_step": ("after", lambda: signal.raise_signal(signal.SIGKILL)),
+    "kill_in_validation": ("in validation", lambda: signal.raise_signal(signal.SIGKILL)),
+    "kill_while_saving": ("while saving", lambda: signal.raise_signal(signal.SIGKILL)),
     "freeze": ("before", lambda: signal.raise_signal(signal.SIGSTOP)),
     "freeze_after_step": ("after", lambda: signal.raise_signal(signal.SIGSTOP)),
     "hang": ("before", lambda: time.sleep(1000)),

@@ -2,24 +2,12 @@ import random
 from collections import Counter
 
 import pytest
-import torch.distributed as dist
 
-from gradhooks.elastic import BatchSampler
+from gradhooks.data import BatchSampler
 from gradhooks.errors import ConfigError
 
 
-@pytest.fixture
-def as_rank(monkeypatch):
-    def as_rank(sampler, rank, world):
-        with monkeypatch.context() as patch:
-            for name, value in {"is_initialized": True, "get_rank": rank, "get_world_size": world}.items():
-                patch.setattr(dist, name, lambda value=value: value)
-            return list(sampler)
-
-    return as_rank
-
-
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(90))
 def test_any_ranks_share_the_same_global_batches_from_any_step(as_rank, seed):
     draw = random.Random(seed).randint
     size, batch, epochs, world, micro = draw(1, 60), draw(1, 20), draw(1, 3), draw(1, 5), draw(1, 3)
@@ -29,7 +17,8 @@ def test_any_ranks_share_the_same_global_batches_from_any_step(as_rank, seed):
     for first in range(0, len(whole), per_epoch):
         assert sorted(n for each in whole[first : first + per_epoch] for n in each) == list(range(size))
 
-    sampler = BatchSampler(size, batch, epochs, seed, accumulation=micro)
+    costs = {"lengths": [draw(0, 3) ** draw(0, 7) * draw(0, 2) for _ in range(size)], "padded": seed % 3 == 2}
+    sampler = BatchSampler(size, batch, epochs, seed, accumulation=micro, **costs if seed % 3 else {})
     sampler.step = draw(0, len(whole))
     shares = [as_rank(sampler, rank, world) for rank in range(world)]
 
@@ -39,7 +28,7 @@ def test_any_ranks_share_the_same_global_batches_from_any_step(as_rank, seed):
         counts, lengths = Counter(n for part in parts for n in part), sorted(map(len, parts))
         assert counts.keys() == set(expected) and len(set(counts.values())) == 1
         assert len(expected) < len(parts) or counts.total() == len(expected)
-        assert lengths[0] >= max(1, lengths[-1] - 1)
+        assert lengths[0] >= (1 if seed % 3 else max(1, lengths[-1] - 1))
 
 
 def test_the_order_follows_the_seed_and_the_epoch():
@@ -81,14 +70,15 @@ def test_the_state_of_other_batches_is_refused(state, said):
         ({"global_batch_size": 0}, "global_batch_size .* is 0"),
         ({"epochs": 1.5}, "epochs .* is 1.5"),
         ({"global_batch_size": 11, "drop_last": True}, "leaves no batch"),
+        ({"padded": True}, "needs the samples' lengths"),
+        ({"lengths": [1] * 9}, "9 lengths for 10 samples"),
+        ({"lengths": [1] * 9 + [-1]}, r"lengths\[9\] is -1"),
+        ({"lengths": [float("nan")] * 10}, r"lengths\[0\] is nan"),
+        ({"lengths": ["text"] * 10}, "one number for each sample"),
+        ({"lengths": [[1], [1, 2]] * 5}, "one number for each sample"),
+        ({"lengths": map(len, ["text"] * 10)}, "is a map"),
     ],
 )
 def test_bad_arguments_are_named(arguments, said):
     with pytest.raises(ConfigError, match=said):
         BatchSampler(**{"size": 10, "global_batch_size": 4} | arguments)
-
-
-def test_a_position_that_nothing_has_moved_is_not_saved_in_silence():
-    list(sampler := BatchSampler(10, 4))
-    with pytest.warns(UserWarning, match="outside elastic.run"):
-        sampler.state_dict()
