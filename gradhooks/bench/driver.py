@@ -15,7 +15,7 @@ import gradhooks
 from gradhooks.bench import link, results
 from gradhooks.bench.clusters import CLUSTERS
 from gradhooks.bench.pool import Pool, cores
-from gradhooks.bench.spec import CLUSTER_STEPS, DEFAULT_STEPS, HOST_TIME_STEPS, Contender, Job
+from gradhooks.bench.spec import CLUSTER_STEPS, DEFAULT_STEPS, HOST_TIME_STEPS, LENGTHS_STEPS, Contender, Job
 from gradhooks.errors import UnsupportedError
 
 
@@ -36,11 +36,12 @@ class Benchmark:
     optimizer: str = "sgd"
     autocast: str | None = None
     cluster: str | None = None
+    lengths: str | None = None
 
     def job(self, measure: str, workload: str, steps: int, device: str, run_folder: str | None = None) -> Job:
         """`steps` is the default."""
         options = self.compile, run_folder, self.batch, self.optimizer, self.autocast, self.rate is not None
-        return Job(measure, workload, self.contenders, self.steps or steps, device, *options)
+        return Job(measure, workload, self.contenders, self.steps or steps, device, *options, self.lengths)
 
 
 def run(
@@ -72,16 +73,7 @@ def run_cluster(
     benchmark: Benchmark, progress: Callable[[str], None]
 ) -> Generator[tuple[dict[str, Any], dict[str, Any]], None, None]:
     """Like `run`, for the large models on a modelled cluster, or on this machine's GPUs."""
-    cluster = CLUSTERS.get(benchmark.cluster or "")
-    if cluster and "CUDASIM" not in os.environ:
-        raise UnsupportedError(
-            f"--cluster {benchmark.cluster} is modelled, and needs the simulator. In a checkout, put "
-            "tests/cudasim/run before this command. For this machine's own GPUs, pass --cluster here."
-        )
-    # A variable that is set already overrides the cluster's rate.
-    env = {
-        name: os.environ.get(name, value) for name, value in (cluster.variables() if cluster else {}).items()
-    }
+    env = _cluster_variables(benchmark)
     with link.places(benchmark.ranks, None) as places, contextlib.closing(Pool(places, env)) as pool:
         for workload in benchmark.workloads:
             job = benchmark.job("cluster", workload, CLUSTER_STEPS, "cuda", _run_folder(benchmark, workload))
@@ -92,6 +84,38 @@ def run_cluster(
             machines = [row.pop("machine") for row in rows]
             entry = results.summarize_cluster(workload, job.contenders, rows) | {"telemetry": job.run_folder}
             yield _setting(benchmark) | machines[0], entry
+
+
+def run_lengths(
+    benchmark: Benchmark, progress: Callable[[str], None]
+) -> Generator[tuple[dict[str, Any], dict[str, Any]], None, None]:
+    """Like `run`, for sequences of unequal length. On a cluster, each contender has the GPUs to itself."""
+    env, contenders = _cluster_variables(benchmark), benchmark.contenders
+    device, groups = ("cuda", [[each] for each in contenders]) if benchmark.cluster else ("cpu", [contenders])
+    with (
+        link.places(benchmark.ranks, benchmark.rate) as places,
+        contextlib.closing(Pool(places, env)) as pool,
+    ):
+        for workload in benchmark.workloads:
+            job = benchmark.job("lengths", workload, LENGTHS_STEPS, device, _run_folder(benchmark, workload))
+            measured = [pool.run(dataclasses.replace(job, contenders=group), progress) for group in groups]
+            rows = [row for each in measured for row in each["contenders"]]
+            entry = results.summarize_lengths(workload, contenders, rows)
+            entry |= {"lengths": benchmark.lengths, "telemetry": job.run_folder}
+            yield _setting(benchmark) | measured[0]["machine"], entry
+
+
+def _cluster_variables(benchmark: Benchmark) -> dict[str, str]:
+    cluster = CLUSTERS.get(benchmark.cluster or "")
+    if cluster is None:
+        return {}
+    if "CUDASIM" not in os.environ:
+        raise UnsupportedError(
+            f"--cluster {benchmark.cluster} is modelled, and needs the simulator. In a checkout, put "
+            "tests/cudasim/run before this command. For this machine's own GPUs, pass --cluster here."
+        )
+    # A variable that is set already overrides the cluster's rate.
+    return {name: os.environ.get(name, value) for name, value in cluster.variables().items()}
 
 
 def _run_workload(

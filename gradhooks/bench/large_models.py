@@ -27,10 +27,15 @@ class Block(nn.Module):
         self.up = nn.ModuleList(linear(width, hidden) for _ in range(1 + gated))
         self.down = linear(hidden, width)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, packed: list[int] | None = None) -> torch.Tensor:
+        """`packed` has the lengths of the sequences that share one row. Each attends only to itself."""
         normed = self.norm1(x)
         q, k, v = (layer(normed).unflatten(-1, (-1, _HEAD)).transpose(1, 2) for layer in self.qkv)
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal, enable_gqa=True)
+        attend = partial(F.scaled_dot_product_attention, is_causal=self.causal, enable_gqa=True)
+        if packed is None:
+            mixed = attend(q, k, v)
+        else:
+            mixed = torch.cat(list(map(attend, *(each.split(packed, dim=2) for each in (q, k, v)))), dim=2)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         normed = self.norm2(x)
         hidden = F.gelu(self.up[0](normed))

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradhooks.bench import cluster_step, host_time, memory, timing
+from gradhooks.bench import cluster_step, host_time, memory, timing, uneven_step
 from gradhooks.bench.spec import Contender, Job
 from gradhooks.errors import GradhooksError, UnsupportedError
 from gradhooks.telemetry import flush_all
@@ -48,8 +48,8 @@ def _run(request: dict[str, Any]) -> int:
         if job.measure == "memory":
             result = memory.measure(job, device)
         else:
-            gauge = {"time": timing, "host_time": host_time, "cluster": cluster_step}[job.measure]
-            result = gauge.measure(job, device, lambda text: _answer(progress=text))
+            gauges = {"time": timing, "host_time": host_time, "cluster": cluster_step, "lengths": uneven_step}
+            result = gauges[job.measure].measure(job, device, lambda text: _answer(progress=text))
             result["machine"] = _describe(device)
         flush_all()
         _answer(result=result)

@@ -82,6 +82,24 @@ def summarize_cluster(
     return {"workload": workload, "contenders": rows}
 
 
+def summarize_lengths(
+    workload: str, contenders: Sequence[Contender], measured: Sequence[dict[str, Any]]
+) -> dict[str, Any]:
+    """One entry of --lengths. Steps differ in size, so ratios are of means, and so of the epoch's time."""
+    rows = list(map(_row, contenders, measured))
+    for row in rows:
+        row["mean_ms"] = statistics.fmean(row["step_ms"])
+        row["mean_slowest_tokens"] = statistics.fmean(row["slowest_tokens"])
+    rivals: dict[str, float] = {}
+    for contender, row in zip(contenders, rows, strict=True):
+        if contender.kind == "ddp" and not contender.lossy:
+            label = "grouped" if contender.groups_by_length else "best_ddp"
+            rivals[label] = min(row["mean_ms"], rivals.get(label, row["mean_ms"]))
+    for row in rows:
+        row["speedup"] = {label: mean_ms / row["mean_ms"] for label, mean_ms in rivals.items()}
+    return {"workload": workload, "contenders": rows}
+
+
 def hook_costs(entries: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """What each contender adds to the floor's step at 1,000 and 10,000 parameters, if both were run."""
     by_name = {entry["workload"]: entry["contenders"] for entry in entries}

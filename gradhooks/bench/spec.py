@@ -25,6 +25,10 @@ HOST_TIME_STEPS = 300
 CLUSTER_MODELS = ("gpt2", "llama-1b", "vit-l")
 CLUSTER_CONTENDERS = ("floor", "ddp", "ddp-25", "ddp-100", "gradhooks")
 CLUSTER_STEPS = 5
+LENGTHS = ("packed", "padded")
+LENGTHS_CONTENDERS = ("ddp", "ddp-grouped", "gradhooks")
+LENGTHS_STEPS = 25
+GLOBAL_BATCH = 64  # sequences, with --lengths
 DEFAULT_BUCKETS_MIB = (1, 4, 25)
 OPTIMIZERS = ("sgd", "adamw")
 ADAMW_CONTENDERS = ("floor", "ddp-25", "zero", "fsdp2", "gradhooks", "shard", "shard-overlap")
@@ -47,6 +51,8 @@ class Contender:
     """For fsdp2 and gradhooks: bfloat16 weights with float32 masters, and gradients reduced in float32."""
     is_watched: bool = False
     """For ddp and fsdp2: under `gradhooks.watch()`. That concerns a whole process, so it needs --cluster."""
+    groups_by_length: bool = False
+    """For ddp, with --lengths: its batches hold sequences of similar length."""
 
     @property
     def warm_up(self) -> int:
@@ -59,7 +65,7 @@ class Job:
     """One fresh process on each rank: it times all its contenders, or weighs its only one."""
 
     measure: str
-    """time, host_time, memory or cluster."""
+    """time, host_time, memory, cluster or lengths."""
     workload: str
     contenders: list[Contender]
     steps: int
@@ -72,6 +78,8 @@ class Job:
     autocast: str | None = None
     """The dtype in which forward runs."""
     on_link: bool = False
+    lengths: str | None = None
+    """packed or padded."""
 
     @property
     def updates_first(self) -> bool:
@@ -105,6 +113,8 @@ def _contender(name: str, config: dict[str, Any]) -> Contender:
         return Contender(name, name)
     if name in ("ddp-watched", "fsdp2-watched"):
         return Contender(name, name.removesuffix("-watched"), is_watched=True)
+    if name == "ddp-grouped":
+        return Contender(name, "ddp", groups_by_length=True)
     if name == "fsdp2-bf16":
         return Contender(name, "fsdp2", in_bfloat16=True)
     if name == "shard-bf16":
@@ -126,6 +136,19 @@ def one_of(option: str, name: str, known: Sequence[str]) -> str:
     if name.lower() not in known:
         raise ConfigError(f'{option}: there is no "{name}". {values.suggest(name, known)}')
     return name.lower()
+
+
+def check_lengths(contenders: Sequence[Contender], ranks: int) -> None:
+    if GLOBAL_BATCH % ranks:
+        raise ConfigError(f"--lengths: DDP cannot divide a batch of {GLOBAL_BATCH} among {ranks} ranks.")
+    if others := [each.name for each in contenders if each.kind not in ("ddp", "gradhooks")]:
+        raise ConfigError(f"--lengths compares DDP with gradhooks, and cannot run {others[0]}.")
+
+
+def choose_sequence_models(names: list[str], on_cluster: bool) -> list[str]:
+    """The workloads of --lengths."""
+    known = ("llama-1b", "gpt2") if on_cluster else ("tiny-lm",)
+    return list(dict.fromkeys(one_of("--workloads", name, known) for name in names or known[:1]))
 
 
 def choose_workloads(names: list[str], on_cluster: bool = False) -> list[str]:

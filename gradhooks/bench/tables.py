@@ -104,6 +104,21 @@ def print_cluster(console: Console, entry: dict[str, Any], plans: bool) -> None:
             console.print(f"{row['name']}\n{row['plan']}", soft_wrap=True)
 
 
+def print_lengths(console: Console, entry: dict[str, Any]) -> None:
+    rows = entry["contenders"]
+    size = f"{entry['lengths']} sequences, {len(rows[0]['step_ms'])} steps each"
+    console.print(f"\n{entry['workload']}: {size}", style="bold")
+    table = _table("contender", "mean ms", "slowest rank's tokens", "DDP / this", "grouped / this")
+    for row in rows:
+        table.add_row(
+            row["name"],
+            _number(row["mean_ms"], ".1f"),
+            _number(row["mean_slowest_tokens"], ",.0f"),
+            *(_number(row["speedup"].get(label), ".3f") for label in ("best_ddp", "grouped")),
+        )
+    console.print(table)
+
+
 def print_hook_costs(console: Console, costs: Sequence[dict[str, Any]]) -> None:
     console.print("\nms added to the floor's step", style="bold")
     table = _table("contender", "1,000 parameters", "10,000 parameters", "growth")

@@ -130,7 +130,7 @@ def _wrap(net: workloads.Workload, contender: Contender, job: Job, device: torch
     if contender.kind == "fsdp2":
         return _fully_shard(net, device, contender.in_bfloat16)
     # All start from the same weights. DDP could not compare them where kernels are skipped.
-    options: dict[str, Any] = {"init_sync": job.measure not in ("host_time", "cluster")}
+    options: dict[str, Any] = {"init_sync": job.measure not in ("host_time", "cluster", "lengths")}
     options["device_ids"] = [device] if device.type == "cuda" else None
     if contender.kind == "gradhooks":
         # Wrappers on one group share a queue of buckets, and would have to guess whose turn it is.

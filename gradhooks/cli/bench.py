@@ -24,6 +24,10 @@ _CLUSTER = (
     "Train gpt2, llama-1b and vit-l on modelled GPUs, under the simulator: nvlink, infiniband, pcie, "
     "two-cards or ethernet. Or on this machine's real ones: here."
 )
+_LENGTHS = (
+    "Train on sequences of unequal length, packed or padded, with balanced batches beside DDP's. "
+    "It runs on CPU ranks, or with --cluster."
+)
 _VARIANT = "One more gradhooks contender, with these settings on top, such as 'overlap=false codec=bf16'."
 
 
@@ -54,6 +58,7 @@ def bench(
     optimizer: Annotated[str, Option(help=_OPTIMIZER)] = "sgd",
     autocast: Annotated[str | None, Option(help="Run forward in bfloat16 or float16.")] = None,
     cluster: Annotated[str | None, Option(help=_CLUSTER)] = None,
+    lengths: Annotated[str | None, Option(help=_LENGTHS)] = None,
 ) -> None:
     """Time gradhooks beside DDP and a floor that reduces nothing, interleaved in one run."""
     from gradhooks.bench import spec
@@ -67,18 +72,28 @@ def bench(
     optimizer = spec.one_of("--optimizer", optimizer.lower(), spec.OPTIMIZERS)
     autocast = spec.one_of("--autocast", autocast.lower(), COMPACT_DTYPES) if autocast else None
     names = _names(contenders) or (["floor", "ddp", "gradhooks"] if hooks else [])
+    if lengths is not None:
+        lengths, optimizer = spec.one_of("--lengths", lengths, spec.LENGTHS), "adamw"
+        names = names or list(spec.LENGTHS_CONTENDERS)
+        refused: dict[str, object] = {
+            "--batch": batch,
+            "--compile": compiled,
+            "--hooks": hooks,
+            "--host-time": host_time,
+            "--autocast": autocast,
+            "--plans": plans,
+            "--device cuda, unless --cluster is given": device == "cuda" and cluster is None,
+        }
+        _refuse_with("--lengths", refused)
     if cluster is not None:
-        given = {
+        given: dict[str, object] = {
             "--link": link,
             "--compile": compiled,
             "--hooks": hooks,
             "--host-time": host_time,
             "--autocast": autocast,
         }
-        if others := [option for option, value in given.items() if value]:
-            raise ConfigError(
-                f"--cluster has a training step of its own, and cannot be used with {others[0]}."
-            )
+        _refuse_with("--cluster", given)
         cluster, optimizer, autocast = (
             spec.one_of("--cluster", cluster, [*CLUSTERS, HERE]),
             "adamw",
@@ -97,10 +112,13 @@ def bench(
     if cluster is None and (narrow := [each.name for each in chosen if each.in_bfloat16]):
         raise ConfigError(f"--contenders: {narrow[0]} runs only with --cluster.")
     chosen += [spec.ours(v, combine(config, [*(settings or []), *v.split()])) for v in variants or ()]
+    if lengths is None and any(each.groups_by_length for each in chosen):
+        raise ConfigError("--contenders: ddp-grouped runs only with --lengths.")
+    if lengths is not None:
+        spec.check_lengths(chosen, ranks or 2)
+    choose = spec.choose_workloads if lengths is None else spec.choose_sequence_models
     benchmark = Benchmark(
-        workloads=spec.choose_workloads(
-            _names(workloads) + list(spec.HOOK_WORKLOADS if hooks else ()), cluster is not None
-        ),
+        workloads=choose(_names(workloads) + list(spec.HOOK_WORKLOADS if hooks else ()), cluster is not None),
         contenders=chosen,
         ranks=ranks or 2,
         steps=steps,
@@ -113,8 +131,14 @@ def bench(
         optimizer=optimizer,
         autocast=autocast,
         cluster=cluster,
+        lengths=lengths,
     )
     _run_and_print(benchmark, host_time, plans, as_json)
+
+
+def _refuse_with(mode: str, given: dict[str, object]) -> None:
+    if others := [option for option, value in given.items() if value]:
+        raise ConfigError(f"{mode} has a training step of its own, and cannot be used with {others[0]}.")
 
 
 def _names(options: list[str] | None) -> list[str]:
@@ -130,6 +154,7 @@ def _run_and_print(benchmark: "Benchmark", host_time: bool, plans: bool, as_json
     console = Console(stderr=as_json, markup=False, highlight=False, emoji=False)
     entries: list[dict[str, Any]] = []
     run = driver.run_host_time if host_time else driver.run_cluster if benchmark.cluster else driver.run
+    run = driver.run_lengths if benchmark.lengths else run
     # A spinner at the usual rate would take CPU time from the ranks.
     with (
         console.status("starting ranks", refresh_per_second=0.5) as status,
@@ -142,10 +167,13 @@ def _run_and_print(benchmark: "Benchmark", host_time: bool, plans: bool, as_json
             if host_time:
                 tables.print_host_time(console, entry)
                 continue
-            (tables.print_cluster if benchmark.cluster else tables.print_workload)(console, entry, plans)
+            if benchmark.lengths:
+                tables.print_lengths(console, entry)
+            else:
+                (tables.print_cluster if benchmark.cluster else tables.print_workload)(console, entry, plans)
             if entry["telemetry"]:
                 console.print(f"telemetry: {entry['telemetry']}", soft_wrap=True)
-    if host_time or benchmark.cluster:
+    if host_time or benchmark.cluster or benchmark.lengths:
         if as_json:
             key = "host_time" if host_time else "workloads"
             typer.echo(json.dumps({"setting": setting, key: entries}, indent=2))

@@ -9,8 +9,9 @@ import time
 
 import psutil
 import pytest
+import torch
 
-from gradhooks.bench import link
+from gradhooks.bench import link, sequences
 
 BENCH = [sys.executable, "-m", "gradhooks", "bench", "--device", "cpu"]
 MIB = 1 << 20
@@ -32,6 +33,23 @@ def test_one_run_gives_times_weights_memory_and_telemetry(tmp_path):
         assert ddp["peak_bytes"] - floor["peak_bytes"] > 0.9 * entry["bytes"]
     records = [json.loads(line) for line in (tmp_path / "run" / "rank-1.jsonl").read_text().splitlines()]
     assert sum(record["kind"] == "step" for record in records) == 22 + 4
+
+
+@pytest.mark.slow
+def test_balanced_batches_hold_the_tokens_of_ddps_and_give_the_slowest_rank_fewer():
+    options = ["--lengths", "packed", "--steps", "2", "--json"]
+    done = subprocess.run([*BENCH, *options], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (entry,) = json.loads(done.stdout)["workloads"]
+    ddp, grouped, ours = entry["contenders"]
+    lengths = torch.tensor(sequences.draw_lengths(128))
+    shares = lengths[torch.randperm(128, generator=torch.manual_seed(0))].view(2, 32, 2).sum(1)
+    assert ddp["slowest_tokens"] == shares.amax(1).tolist()
+    assert ours["slowest_tokens"] == pytest.approx((shares.sum(1) / 2).tolist(), rel=0.005)
+    assert ours["speedup"] == {
+        "best_ddp": ddp["mean_ms"] / ours["mean_ms"],
+        "grouped": grouped["mean_ms"] / ours["mean_ms"],
+    }
 
 
 @pytest.mark.gpu
