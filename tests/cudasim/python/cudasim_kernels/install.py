@@ -43,6 +43,9 @@ def install():
     torch.backends.cuda.enable_cudnn_sdp(False)
     if is_timed:
         watch_ops()
+        # torch compiles the kernel of `exp2` at run time, which needs a real driver, so `pow` stands in.
+        with warnings.catch_warnings(action="ignore"):
+            _aten.impl("exp2", lambda exponent: torch.pow(2.0, exponent), "CUDA")
     elif os.environ.get("CUDASIM_SKIP_KERNELS", "0") == "0":
         with warnings.catch_warnings(action="ignore"):  # torch warns that its kernels are overridden
             _replace_kernels()
