@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import signal
 import time
 from contextlib import closing
@@ -10,7 +11,7 @@ from dataclasses import replace
 import ray
 
 from gradhooks.elastic.coordinator import Coordinator, Replacements
-from gradhooks.elastic.protocol import Order, Verdict
+from gradhooks.elastic.protocol import Order, Stage, Verdict
 from gradhooks.elastic.roster import Roster, Seat
 from gradhooks.telemetry.folder import MEMBERSHIP
 from gradhooks.telemetry.records import ChangeRecord
@@ -23,6 +24,8 @@ from .node import Update
 from .pool import Pool
 from .ray_attempt import Attempt
 from .spec import LaunchError
+
+_STEP_RECORD = re.compile(rb'"kind": ?"step"')
 
 
 class ElasticAttempt(Attempt):
@@ -40,12 +43,29 @@ class ElasticAttempt(Attempt):
         self._ended: set[int] = set()  # members that have been sent a signal
         self._spare_places = (len(job.layout) - (job.least_nodes or 1)) * self._ranks
         self._can_grow, self._has_quit, self._over_at = True, False, 0.0
+        self._has_said_not_elastic = False
+        self._first_exit: Exit | None = None
         self._late_loss: LostNode | None = None  # after training, where the script may not need that rank
 
     def run(self, run_id: str) -> None:
         with closing(self._coordinator):
             super().run(run_id)
         self._note_failure()
+        # A script that has raised an error may have been on its way to `elastic.run`.
+        if self._first_exit and self._first_exit.code <= 0 and self._driver.interrupt() is None:
+            self._say_if_not_elastic("the script has ended without calling elastic.run")
+
+    def _say_if_not_elastic(self, evidence: str) -> None:
+        roster = self._roster
+        if self._has_said_not_elastic or roster.has_begun:
+            return
+        if all(seat.status.stage is Stage.STARTING for seat in roster.seats.values()):
+            self._has_said_not_elastic = True
+            self._driver.notify(
+                f"warning: this job is not elastic, although --nnodes is a range: {evidence}. Outside "
+                "elastic.run, a lost rank ends the job and no node can join. Pass the training loop to "
+                "gradhooks.elastic.run, or give --nnodes one number."
+            )
 
     def _rest(self, is_busy: bool) -> None:
         self._coordinator.serve(0 if is_busy else POLL_SECONDS)
@@ -127,6 +147,10 @@ class ElasticAttempt(Attempt):
     def _relay(self, index: int, update: Update) -> None:
         roster, abort_after = self._roster, self._driver.launch.abort_after
         self._driver.collector.add(update.telemetry, node=index)
+        if not roster.has_begun and any(map(_STEP_RECORD.search, update.telemetry.values())):
+            self._coordinator.serve(0)  # a rank may have reached `elastic.run` since the last look
+            self._say_if_not_elastic("the script is training, and has not called elastic.run")
+        self._first_exit = self._first_exit or min(update.exits, key=lambda each: each.time, default=None)
         why, since = f"was frozen for {abort_after:g} s", time.time() - abort_after
         frozen = [number for number in update.frozen if not self._absorbs(roster.seats[number], why, since)]
         exits = [replace(each, rank=self._rank_of(each.rank)) for each in update.exits if self._counts(each)]
