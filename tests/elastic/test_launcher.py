@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -77,6 +79,7 @@ def test_a_rank_that_fails_again_and_again_is_given_up(launch, logs):
 @pytest.mark.slow
 def test_with_every_rank_lost_it_falls_back_on_the_checkpoint(launch, logs):
     job = launch("--nnodes=1:1 --max-restarts=1", "--at=7:0:kill", "--checkpoint").finish()
+    assert "not elastic" not in job.stderr
     assert "restart 1 of 1" in job.stderr and [each["step"] for each in logs("enters")] == [0, 5]
     logs.assert_undisturbed()
 
@@ -90,7 +93,7 @@ def test_a_sharded_optimizer_is_refused_before_any_rank_starts(launch, logs):
 def test_a_script_with_no_elastic_loop_runs_and_fails_as_ever(start):
     script = Path(__file__).parents[1] / "launch/scripts/resumable.py"
     job = start(*GRADHOOKS, "run", "--nnodes=1:2", script, ".", "kill").finish(137)
-    assert "was killed by SIGKILL" in job.stderr
+    assert "was killed by SIGKILL" in job.stderr and job.stderr.count("this job is not elastic") == 1
 
 
 @pytest.mark.slow
@@ -115,6 +118,27 @@ def test_the_demo_kills_a_rank_and_trains_on(start, device):
 def test_the_example_runs(start):
     example = Path(__file__).parents[2] / "examples/elastic.py"
     assert "done after 48 steps" in start(*GRADHOOKS, "run", "--nnodes=1:2", example).finish().stdout
+
+
+@pytest.mark.slow
+def test_the_complete_example_resumes_after_a_kill_with_the_losses_of_one_process(start, work):
+    def losses(output):
+        return dict(re.findall(r"epoch (\d+): validation loss (\S+)", output))
+
+    example = Path(__file__).parents[2] / "examples/variable_lengths.py"
+    alone = start(sys.executable, example, "alone").finish().stdout
+    # This process dies as it is about to put its fourth file in place.
+    dying = (
+        "import itertools, os, runpy, sys; replace, calls = os.replace, itertools.count(); sys.argv.pop(0); "
+        "os.replace = lambda *paths: os._exit(9) if next(calls) == 3 else replace(*paths); "
+        "runpy.run_path(sys.argv[0])"
+    )
+    before = start(sys.executable, "-c", dying, example, "killed").finish(9).stdout
+    after = start(*GRADHOOKS, "run", "--nnodes=1:2", example, work / "killed").finish().stdout
+
+    expected, found = losses(alone), losses(before) | losses(after)
+    assert "0" not in losses(after) and 3 < len(expected) < 30 and found.keys() == expected.keys()
+    assert [*map(float, found.values())] == pytest.approx([*map(float, expected.values())], abs=2e-4)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.elastic.jobs import SEEDS
+from tests.elastic.jobs import SEEDS, undisturbed
 from tests.elastic.scripts.train import SIZE
 from tests.launch.jobs import until
 
@@ -168,9 +168,11 @@ def test_what_is_not_exact_is_still_the_same_on_every_rank(fork, logs, device, c
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("action", ["kill", "kill_in_backward"])
-def test_sync_batch_norm_keeps_the_weights_exact(fork, logs, action):
+def test_sync_batch_norm_keeps_the_weights_and_its_statistics_exact(fork, logs, action):
     fork(3, f"--at=7:1:{action}", "--norm=SyncBatchNorm", device="cuda").finish()
     logs.assert_undisturbed(norm=torch.nn.BatchNorm1d)
+    saved = torch.load(logs.folder / f"weights-{logs('ends')[0]['name']}.pt")
+    torch.testing.assert_close(saved, undisturbed(3, norm=torch.nn.BatchNorm1d), rtol=0, atol=1e-10)
 
 
 @pytest.mark.parametrize(

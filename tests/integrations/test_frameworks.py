@@ -3,6 +3,7 @@
 One test to a framework, since each rank takes seconds to import it.
 """
 
+import copy
 import runpy
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import gradhooks
 from tests.ranks import Ranks
+from tests.test_project import blocks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LAYER = {"strategy": {"name": "layer"}}
@@ -115,6 +117,33 @@ def with_lightning(rank, world):
         wrapper_after(GradhooksStrategy(gradhooks_config=sharded), manual=True), theirs, steps
     )
     runpy.run_path(str(EXAMPLES / "with_lightning.py"), run_name="__main__")
+    skip_a_bad_batch_as_the_manual_says(rank)
+
+
+def skip_a_bad_batch_as_the_manual_says(rank):
+    import lightning
+
+    from examples.with_lightning import Regression
+    from gradhooks.integrations.lightning import GradhooksStrategy
+
+    (method,) = [b for b in blocks(EXAMPLES.parent / "docs/frameworks.md", "python") if "training_step" in b]
+    exec(method, names := {"nn": nn})
+    torch.manual_seed(0)
+    model = type("Skipping", (Regression,), {"training_step": names["training_step"]})()
+    expected, x = copy.deepcopy(model.net), torch.randn(2, 2, 2, 4, 16)  # steps, micro-batches, ranks
+    x[0, 1, 1] = x[1, 0, 0] = torch.nan
+    optimizer = torch.optim.SGD(expected.parameters(), lr=0.02)
+    for rows in x.flatten(1, 3):
+        good = rows[rows.isfinite().all(1)]
+        optimizer.zero_grad()
+        nn.functional.mse_loss(expected(good), good[:, :1]).backward()
+        optimizer.step()
+
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    options = {"accelerator": "cpu", "devices": 2, "max_epochs": 1, "accumulate_grad_batches": 2}
+    batches = ((batch, batch[:, :1]) for batch in x[:, :, rank].flatten(0, 1))
+    lightning.Trainer(strategy=GradhooksStrategy(), **options, **quiet).fit(model, batches)
+    torch.testing.assert_close(model.net.state_dict(), expected.state_dict())
 
 
 @needs("lightning")
