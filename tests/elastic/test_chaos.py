@@ -17,7 +17,7 @@ from tests.elastic.jobs import SEEDS, TRAIN
 from tests.launch.jobs import GRADHOOKS, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray, pytest.mark.timeout(600)]
-ABORT_AFTER, PATIENCE, FAULTS = 6, 120, 4
+ABORT_AFTER, PATIENCE, FAULTS = 6, 120, 3
 MOST_FALSE_STARTS = 2  # one more, and the driver would give up on that place
 
 

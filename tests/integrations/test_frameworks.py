@@ -100,6 +100,8 @@ def with_lightning(rank, world):
     from examples.with_lightning import fit
     from gradhooks.integrations.lightning import GradhooksStrategy
 
+    skip_a_bad_batch_as_the_manual_says(rank)
+
     def wrapper_after(strategy, manual):
         wrappers, teardown = [], strategy.teardown
         strategy.teardown = lambda: (wrappers.append(strategy.model), teardown())
@@ -117,7 +119,6 @@ def with_lightning(rank, world):
         wrapper_after(GradhooksStrategy(gradhooks_config=sharded), manual=True), theirs, steps
     )
     runpy.run_path(str(EXAMPLES / "with_lightning.py"), run_name="__main__")
-    skip_a_bad_batch_as_the_manual_says(rank)
 
 
 def skip_a_bad_batch_as_the_manual_says(rank):
