@@ -6,6 +6,7 @@ script's own log. Our messages and records use the same numbers.
 
 import sys
 import weakref
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, cast
@@ -15,7 +16,7 @@ import torch
 from gradhooks.telemetry.places import call_site
 from gradhooks.telemetry.records import StepRecord
 
-_MOST_SITES = 4
+_MOST_SITES, _KEPT_PASSES = 4, 4096
 _MOST_PASSES = 1024  # a step ends after so many, in case its optimizer can no longer be seen
 _PATIENCE = 16  # steps of other optimizers, after which the one that we count is taken to have retired
 _WAITS = "collective_ms", "gather_ms", "reduction_ms"
@@ -33,7 +34,7 @@ class StepCounter:
 
     def __init__(self) -> None:
         self.number = -1  # of the step that the latest pass belongs to
-        self._numbers: deque[int] = deque(maxlen=4096)  # the same for each of the latest passes
+        self._numbers = array("q", bytes(8 * _KEPT_PASSES))  # the same for the latest passes, in a ring
         self._passes = self._passes_in_step = 0
         self._optimizer: weakref.ref[Any] | None = None
         self._others_steps = 0  # since that optimizer's last
@@ -58,8 +59,9 @@ class StepCounter:
 
     def number_of(self, backward: int) -> int:
         """The step that a recent pass belonged to. `backward` counts the passes from 0."""
-        behind = self._passes - backward
-        return self._numbers[-min(behind, len(self._numbers))] if behind > 0 else self.upcoming
+        if backward >= self._passes:
+            return self.upcoming
+        return self._numbers[max(backward, self._passes - _KEPT_PASSES) % _KEPT_PASSES]
 
     def check_gradients(self) -> None:
         """Call this before a forward or a backward."""
@@ -71,7 +73,7 @@ class StepCounter:
         """Returns the pass's step. `begins_step` is what the ranks have agreed on."""
         self.number += begins_step or self.number < 0
         self._passes, self._passes_in_step = self._passes + 1, 1 if begins_step else self._passes_in_step + 1
-        self._numbers.append(self.number)
+        self._numbers[(self._passes - 1) % _KEPT_PASSES] = self.number
         self._has_ended = self._was_updated = False
         probe = self._probe() if self._probe else None
         if probe is None or probe.grad is None:
@@ -83,7 +85,7 @@ class StepCounter:
         self._was_updated = True
         if self._optimizer is None:
             self.number = min(self.number, self._discarded)
-            self._numbers = deque((min(each, self.number) for each in self._numbers), self._numbers.maxlen)
+            self._numbers = array("q", (min(each, self.number) for each in self._numbers))
         elif self._optimizer() not in (optimizer, None) and self._others_steps < _PATIENCE:
             self._others_steps += 1
             return

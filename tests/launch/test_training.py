@@ -44,7 +44,7 @@ def test_every_strategy_gives_the_weights_of_ddp(launcher, world, start, work):
             steps = [
                 record for record in records(next(work.glob("runs/*")), rank) if record["kind"] == "step"
             ]
-            assert len(steps) == parity.STEPS * len(parity.STRATEGIES)
+            assert len(steps) == parity.STEPS * (len(parity.STRATEGIES) + 1)  # the run of DDP is watched
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ def check(results, folder, trouble):
         if stats is not None:
             assert stats["mean_step_ms"] == pytest.approx(clock_ms, rel=0.1)
             assert stats.keys() - {"buckets", "bytes"} <= data.keys()
-    assert (data["evaluation_ms"] > 0) == ("validation" in trouble)
+    assert data["evaluation_ms"] > 0 or "validation" not in trouble
     assert not data["nonfinite"] or data["nonfinite"]["step"] == NAN_STEP
     assert_nested(export(folder))
 

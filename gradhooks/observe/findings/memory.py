@@ -1,5 +1,6 @@
 """Find memory that grows with every step, as when a script keeps each loss with its graph."""
 
+from array import array
 from itertools import pairwise
 from statistics import median
 
@@ -17,28 +18,28 @@ class Growth:
     """Of one kind of memory on this rank."""
 
     def __init__(self) -> None:
-        self._samples: (
-            list[tuple[int, int]] | None
-        ) = []  # each a step and its bytes; None once it has stopped
+        self._steps, self._bytes = array("q"), array("q")
         self._spacing = 1  # in steps
+        self._has_stopped = False
 
     def stop(self) -> None:
-        self._samples = None
+        self._has_stopped = True
 
     def see(self, step: int, nbytes: int) -> float | None:
         """The bytes that each step adds, if memory is growing steadily."""
-        samples = self._samples
-        if samples is None or step < _WARM_UP_STEPS or (samples and step < samples[-1][0] + self._spacing):
+        steps, sizes = self._steps, self._bytes
+        if self._has_stopped or step < (steps[-1] + self._spacing if steps else _WARM_UP_STEPS):
             return None
-        samples.append((step, nbytes))
-        if len(samples) > _MOST_SAMPLES:  # a slow leak shows only over a long stretch
-            samples[:] = samples[::2]
-            self._spacing = samples[-1][0] - samples[-2][0]
+        steps.append(step)
+        sizes.append(nbytes)
+        if len(steps) > _MOST_SAMPLES:  # a slow leak shows only over a long stretch
+            del steps[1::2], sizes[1::2]
+            self._spacing = steps[-1] - steps[-2]
         stride = 1
-        while _PARTS * stride < len(samples):
-            points, stride = samples[-1 - _PARTS * stride :: stride], 2 * stride
-            if points[-1][0] - points[0][0] >= _LEAST_STEPS and points[-1][1] - points[0][1] >= _LEAST_BYTES:
-                rates = [(later[1] - one[1]) / (later[0] - one[0]) for one, later in pairwise(points)]
+        while _PARTS * stride < len(steps):
+            places, stride = range(-1 - _PARTS * stride, 0, stride), 2 * stride
+            if step - steps[places[0]] >= _LEAST_STEPS and nbytes - sizes[places[0]] >= _LEAST_BYTES:
+                rates = [(sizes[b] - sizes[a]) / (steps[b] - steps[a]) for a, b in pairwise(places)]
                 if min(rates) > (usual := median(rates)) / 2 > 0:
                     return usual
         return None
