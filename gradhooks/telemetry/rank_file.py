@@ -12,10 +12,10 @@ from gradhooks.telemetry.records import StartRecord
 
 log = logging.getLogger("gradhooks")
 
-# Bytes allowed from the start, and bytes added by each step. Over a million steps these come to 73 MB.
-# Step lines without their buckets and places, which `sampling` rations, take under 27 MB more.
+# Bytes allowed from the start, and bytes added by each step. Over a million steps these come to 69 MB.
+# Step lines without their buckets and places, which `sampling` rations, take under 31 MB more.
 ALLOWANCES: dict[str, tuple[int, float]] = {
-    "buckets": (14_000_000, 24),
+    "buckets": (14_000_000, 20),
     "figures": (2_000_000, 4),
     "places": (2_000_000, 4),
     "nonfinite": (500_000, 0.5),

@@ -152,16 +152,17 @@ def test_a_million_steps_stay_under_100_mb_whatever_is_emitted(tmp_path):
     sampler = sampling.Sampler(batch.append)
     wide = dict.fromkeys(("forward_start", "forward_end", "backward_start", "backward_end"), 9999999.999)
     record = step(0, buckets=1, end=9999999.999, name=padding[:4000]) | wide | {"contention_ms": 9999999.999}
-    record |= dict.fromkeys(("input_ms", "optimizer_ms", "gc_ms"), 9999999.999)
-    record |= {"gather_ms": [9999999.999] * 3}
+    record |= dict.fromkeys(("input_ms", "optimizer_ms", "gc_ms", "no_grad_ms"), 9999999.999)
+    record |= {"gather_ms": [9999999.999] * 3, "reduction_ms": [9999999.999] * 3}
+    record |= {"passes": 1024, "extra_reductions": 1023}
     record |= {"collective_ms": [9999999.999] * 3, "places": {"forward": ["line", padding[:200]]}}
-    nonfinite = {"kind": "nonfinite", "parameter": padding}
+    nonfinite, figures = {"kind": "nonfinite", "parameter": padding}, {"kind": "figures", "layers": padding}
     for number in range(1_000_000):
         # Slow steps come as often as they are still kept.
         sampler.add(record | {"step": number, "end": 9999999.999 if number % 47 == 20 else 999999.999})
         if number % 5000 == 4999:
             sampler.release()
-            file.write([*batch, plan, event, nonfinite, span(padding)])
+            file.write([*batch, plan, event, nonfinite, figures, span(padding)])
             batch.clear()
     assert 85e6 < file.path.stat().st_size < 100e6
     assert file.dropped.keys() == rank_file.ALLOWANCES.keys()
