@@ -52,6 +52,7 @@ class StateServer:
         """`progress` counts this rank's control rounds, and the user's calls on the group."""
         self.published: dict[str, Published] = {}  # under keys that all ranks choose alike
         self.patience = float("inf")
+        self.wrappings = 0  # how many models the ranks have wrapped since it began to serve
         self._rank, self._members, self._waits, self._progress = rank, members, waits, progress
         self._token, self._exiting = token_hex(16), False
         self._peers: list[PeerAddress] = []

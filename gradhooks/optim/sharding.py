@@ -36,7 +36,7 @@ WrittenGradients = dict[Share, torch.Tensor | None]
 _KEPT_LOADS = 3  # a script that loads many checkpoints between two steps must not fill the device
 # For each group: its sharded steps, and how often each layout's state was loaded since the last of them.
 _steps: weakref.WeakKeyDictionary[Communicator, int] = weakref.WeakKeyDictionary()
-_loads: weakref.WeakKeyDictionary[Communicator, Counter[int]] = weakref.WeakKeyDictionary()
+_loads: weakref.WeakKeyDictionary[Communicator, Counter[str]] = weakref.WeakKeyDictionary()
 
 
 class _Intent(NamedTuple):
@@ -203,8 +203,10 @@ class Sharding:
         self._agreement.loaded = numbers
         assert self.comm.state_server is not None
         loads = _loads.setdefault(self.comm, Counter())
-        loads[self._layout] += 1
-        self._loaded.append(f"load {loads[self._layout]} of {self._layout} after {_steps.get(self.comm, 0)}")
+        # The count starts again with each wrapper, in case only some ranks loaded an earlier model's state.
+        what = f"{self._layout} after wrapping {self.comm.state_server.wrappings}"
+        loads[what] += 1
+        self._loaded.append(f"load {loads[what]} of {what} and step {_steps.get(self.comm, 0)}")
         self.state.publish(self._loaded[-1])
         self.state.forget_aliases()
         if len(self._loaded) > _KEPT_LOADS:

@@ -144,7 +144,7 @@ def test_each_floor_is_the_one_that_is_tested():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     tested = {wanted.name: wanted.specifier for wanted in map(Requirement, extras["test-frameworks"])}
-    assert set(tested) == {"ray", "accelerate", "transformers", "lightning"}
+    assert set(tested) == {"ray", "accelerate", "transformers", "lightning", "tensorboardX"}
     for wanted in map(Requirement, chain(project["dependencies"], *extras.values())):
         assert wanted.specifier == tested.get(wanted.name, wanted.specifier), wanted
 

@@ -116,6 +116,21 @@ def test_state_that_one_rank_makes_before_the_first_step_is_no_checkpoint(run):
     run(2, makes_state_alone)
 
 
+def loads_after_one_rank_did(rank, world):
+    earlier = Pair(rank, world, "cpu", adamw).train(1)
+    state = earlier.plain_optimizer.state_dict()
+    if rank == 0:
+        earlier.optimizer.load_state_dict(state)
+    pair = Pair(rank, world, "cpu", adamw)
+    pair.optimizer.load_state_dict(state)
+    assert_same_state(pair.optimizer.state_dict(), state)
+    dist.barrier()
+
+
+def test_a_load_on_one_rank_does_not_disturb_the_next_model(run):
+    run(2, loads_after_one_rank_did, timeout=20)
+
+
 def leaves_early(rank, world):
     Pair(rank, world, "cpu", adamw).train(2)
     if rank == 0:

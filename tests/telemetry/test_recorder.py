@@ -93,6 +93,7 @@ def test_stats_are_medians_and_means_of_recent_steps_and_need_no_folder():
     parts |= dict(
         mean_step_ms=180, p99_step_ms=900, input_ms=10, optimizer_ms=0, collective_ms=0, gather_ms=0
     )
+    parts |= dict(grad_norm=0, own_grad_norm=0, memory_bytes=0)
     assert one.stats() == dict(
         steps=500, nonfinite=0, overflows=0, step_ms=100, **parts, buckets=2, bytes=2007
     )
