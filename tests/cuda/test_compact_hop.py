@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradhooks
-from gradhooks.buckets import inspection, narrowing
+from gradhooks.buckets import narrowing
+from gradhooks.observe import own_norms
 from tests.core.compact import always_compact
 from tests.core.oracle import SMALL_BUCKETS, batch
 from tests.core.test_nonfinite import records
@@ -74,7 +75,7 @@ def test_a_delayed_stream_does_not_change_the_mean(run_nccl, delayed):
 
 def _order(rank, world, is_compact):
     """How many collectives had been launched when each bucket's check began."""
-    module, name = (narrowing, "foreach_max") if is_compact else (inspection, "foreach_norm")
+    module, name = (narrowing, "foreach_max") if is_compact else (own_norms, "foreach_norm")
     check, launched = getattr(module, name), []
 
     def noting(*arguments, **options):

@@ -208,6 +208,9 @@ def test_no_hook_makes_a_first_call_and_every_all_reduce_is_a_plain_sum(run_nccl
     assert run_nccl(2, _calls, dtype, codec) == [(expected, [])] * 2
 
 
+MEAN_NORM = 3  # kernels for the whole model. One as small as this has its norm taken in every step.
+
+
 def _counts(rank, world, on_nonfinite):
     """For each late step: its kernels beyond the bare model's, its collectives, events and host syncs."""
     net, x = mlp().cuda(), batch(rank, 0, device="cuda")
@@ -232,13 +235,13 @@ def _counts(rank, world, on_nonfinite):
 
 @only_simulated
 def test_a_bucket_costs_a_copy_a_division_and_a_collective_and_is_timed_only_on_sampled_steps(run_nccl):
-    assert run_nccl(2, _counts, "ignore") == [{(6, 3, 0)}] * 2
+    assert run_nccl(2, _counts, "ignore") == [{(6 + MEAN_NORM, 3, 0)}] * 2
 
 
 @only_simulated
-def test_the_nan_check_adds_three_kernels_to_a_bucket_and_never_syncs_the_host(run_nccl):
+def test_the_nan_check_and_own_norm_add_four_kernels_to_a_bucket_and_never_sync_the_host(run_nccl):
     for counts in run_nccl(2, _counts, "warn"):
-        assert min(counts) == (6 + 9, 3, 0)
+        assert min(counts) == (6 + MEAN_NORM + 12, 3, 0)
         assert {count[1:] for count in counts} == {(3, 0)}
 
 
