@@ -235,7 +235,15 @@ def gauges(args):
     process = psutil.Process()
     found = {"threads": process.num_threads(), "descriptors": process.num_fds()}
     found["device_bytes"] = torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0
-    return found | {"rss": process.memory_info().rss, "objects": len(gc.get_objects())}
+    return found | {"rss": process.memory_info().rss, "objects": _count_objects()}
+
+
+def _count_objects():
+    """Unlike `gc.get_objects()`, this builds no list, whose freed megabytes would stay in the resident set."""
+    gc.freeze()
+    count = gc.get_freeze_count()
+    gc.unfreeze()
+    return count
 
 
 def _raise(error):
