@@ -157,7 +157,7 @@ class Communicator:
     def drop_unwanted_shares(self) -> None:
         """Collective. Free what this rank has published, unless some rank may still read it."""
         if (server := self.state_server) is not None:
-            server.wrappings += 1
+            server.keys.model_wrapped()
             server.keep_only(
                 set().union(*self.control.all_gather_object("wrapping a model", server.wanted()))
             )

@@ -21,6 +21,7 @@ from typing import Any, Protocol
 
 from gradhooks.comm.addresses import LOOPBACK, choose_interface, own_address
 from gradhooks.comm.handshake import PeerAddress
+from gradhooks.comm.state_keys import StateKeys
 from gradhooks.comm.transport import POLL_SECONDS
 from gradhooks.comm.waits import Waits
 from gradhooks.errors import Members, MismatchError, RankLostError, StallError, ending_error
@@ -51,8 +52,8 @@ class StateServer:
     def __init__(self, rank: int, members: Members, waits: Waits, progress: Callable[[], list[int]]) -> None:
         """`progress` counts this rank's control rounds, and the user's calls on the group."""
         self.published: dict[str, Published] = {}  # under keys that all ranks choose alike
+        self.keys = StateKeys()
         self.patience = float("inf")
-        self.wrappings = 0  # how many models the ranks have wrapped since it began to serve
         self._rank, self._members, self._waits, self._progress = rank, members, waits, progress
         self._token, self._exiting = token_hex(16), False
         self._peers: list[PeerAddress] = []

@@ -19,7 +19,8 @@ from gradhooks.observe import calls, loggers, loop
 from gradhooks.observe.figures import MeanNorm, MemoryGauge
 from gradhooks.observe.findings import Findings, spikes
 from gradhooks.observe.nonfinite import describe
-from gradhooks.observe.steps import StepAssembler, StepCounter
+from gradhooks.observe.step_records import StepAssembler
+from gradhooks.observe.steps import StepCounter
 from gradhooks.observe.timeline import Timeline
 from gradhooks.plan import Plan, summarize
 from gradhooks.telemetry import Recorder, folder

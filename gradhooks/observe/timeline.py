@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gradhooks.buckets.layout import Bucket
 from gradhooks.comm.stream import Clock, Readback, Stamp, Work
 from gradhooks.observe import loop
-from gradhooks.observe.steps import costliest_sites
+from gradhooks.observe.step_records import costliest_sites
 from gradhooks.observe.stopwatch import Laps, Phase, Stopwatch
 from gradhooks.planning.samples import Sample
 from gradhooks.telemetry.records import BucketTiming, StepRecord

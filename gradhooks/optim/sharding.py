@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, NamedTuple
@@ -34,9 +34,6 @@ from gradhooks.sharded.value import ShardedValue
 WrittenGradients = dict[Share, torch.Tensor | None]
 """This rank's shares of the gradients that the optimizer has written in its step. None means cleared."""
 _KEPT_LOADS = 3  # a script that loads many checkpoints between two steps must not fill the device
-# For each group: its sharded steps, and how often each layout's state was loaded since the last of them.
-_steps: weakref.WeakKeyDictionary[Communicator, int] = weakref.WeakKeyDictionary()
-_loads: weakref.WeakKeyDictionary[Communicator, Counter[str]] = weakref.WeakKeyDictionary()
 
 
 class _Intent(NamedTuple):
@@ -53,7 +50,9 @@ _merge_intents = field_by_field(_Intent)
 class Sharding:
     def __init__(self, comm: Communicator, first: int) -> None:
         """`first` chooses the rank that wins ties."""
+        assert comm.state_server is not None
         self.comm, self.gather, self.state = comm, Gather(), DividedState(comm)
+        self._server = comm.state_server
         self.shares: list[Share] = []
         self._parameters: dict[str, torch.Tensor] = {}  # with the undivided, under names that are unique
         self._undivided: list[torch.Tensor] = []  # every rank steps these whole
@@ -78,10 +77,8 @@ class Sharding:
     ) -> list[Share]:
         """Local: divide these, which are in the module's order. No row is cut of those in `by_rows`."""
         config, comm, weights = replica.config.optimizer, self.comm, list(map(values_of, parameters.values()))
-        sizes, is_even = (
-            [Size(w.nbytes, w.dtype, w.device) for w in weights],
-            divisibility is Divisibility.ELEMENT,
-        )
+        sizes = [Size(w.nbytes, w.dtype, w.device) for w in weights]
+        is_even = divisibility is Divisibility.ELEMENT
         if is_even:
             named = zip(parameters, weights, strict=True)
             splits = [split_evenly(w.shape, w.stride(), comm.world, name in by_rows) for name, w in named]
@@ -131,8 +128,7 @@ class Sharding:
     def begin_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Collective. No rank changes its share until all are here, so a peer can read it until then."""
         self._stepped = [share for share in self.shares if share.parameter.grad is not None]
-        changes, server = self.state.changes(optimizer.state), self.comm.state_server
-        assert server is not None
+        changes = self.state.changes(optimizer.state)
         changes |= self.state.not_yet_divided(self._stepped, optimizer.state)
         if self.comm.is_capturing():
             self._prepare_for_replays(state_has_changed=bool(changes))
@@ -141,10 +137,10 @@ class Sharding:
         )
         has_edited = self._weight_versions != versions(self._parameters.values())
         said = self._agreement.propose(inputs, has_edited, self._doubts_gradients())
-        mine = _Intent(said, self.gather.order_of_use(), server.wanted())
+        mine = _Intent(said, self.gather.order_of_use(), self._server.wanted())
         meet = partial(self.comm.control.all_reduce_object, TOPIC, mine, _merge_intents)
         merged = _Intent(*loop.timed_wait("gather", meet))
-        server.keep_only(merged.wanted)
+        self._server.keep_only(merged.wanted)
         self._agreement.conclude(inputs, merged.proposal, partial(self.state.named, optimizer.state))
         self._ask_for_whole_gradients(optimizer)
         self._order, self._backwards = merged.order_of_use, {r: r.steps for r in self._backwards}
@@ -155,11 +151,11 @@ class Sharding:
         self, state: dict[Any, State], used: Mapping[Share, State], written: WrittenGradients
     ) -> None:
         """Collective, once this rank has stepped. `used` has the items of state that its optimizer used."""
-        _steps[self.comm], _loads[self.comm] = _steps.get(self.comm, 0) + 1, Counter()
+        self._server.keys.step_ended()
         self._loaded.clear()
         self.gather.start(self._order, set(self._stepped), may_overlap=not self.comm.is_capturing())
         self.tell_peers(state, used, written, self._stepped)
-        self.state.publish(f"state after step {_steps[self.comm]}")
+        self.state.publish(self._server.keys.after_step("state"))
         if written:
             self._show_gradients(written)
 
@@ -201,16 +197,11 @@ class Sharding:
     def state_loaded(self, numbers: dict[str, float]) -> None:
         """Local, with a number for each loaded tensor. A peer can still read the earlier state."""
         self._agreement.loaded = numbers
-        assert self.comm.state_server is not None
-        loads = _loads.setdefault(self.comm, Counter())
-        # The count starts again with each wrapper, in case only some ranks loaded an earlier model's state.
-        what = f"{self._layout} after wrapping {self.comm.state_server.wrappings}"
-        loads[what] += 1
-        self._loaded.append(f"load {loads[what]} of {what} and step {_steps.get(self.comm, 0)}")
+        self._loaded.append(self._server.keys.new_load(self._layout))
         self.state.publish(self._loaded[-1])
         self.state.forget_aliases()
         if len(self._loaded) > _KEPT_LOADS:
-            self.comm.state_server.published.pop(self._loaded.popleft(), None)
+            self._server.published.pop(self._loaded.popleft(), None)
 
     def _enrol(self, replica: Replica, parameters: Mapping[str, torch.Tensor]) -> str:
         """Returns the prefix that makes their names unique."""
@@ -252,7 +243,7 @@ class Sharding:
             share.parameter.grad = None
         shares = {value.name: value.own_share(self.comm.rank) for value in values.values()}
         publication.publish(
-            f"gradients after step {_steps[self.comm]}", shares, {v.device for v in values.values()}
+            self._server.keys.after_step("gradients"), shares, {v.device for v in values.values()}
         )
         for share, value in values.items():
             share.parameter.grad = (
@@ -285,4 +276,4 @@ class Sharding:
                 "with optimizer.shard, this step cannot be captured in a CUDA graph without its backward. "
                 "Capture both, or set optimizer.reduce_scatter = false."
             )
-        self._replayed.is_being_captured(f"state captured in step {_steps.get(self.comm, 0) + 1}")
+        self._replayed.is_being_captured(self._server.keys.captured_state())

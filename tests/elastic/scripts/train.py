@@ -239,7 +239,7 @@ def gauges(args):
 
 
 def _count_objects():
-    """Unlike `gc.get_objects()`, this builds no list, whose freed megabytes would stay in the resident set."""
+    """`gc.get_objects()` would build a list, whose freed megabytes stay in the resident set."""
     gc.freeze()
     count = gc.get_freeze_count()
     gc.unfreeze()
