@@ -1,6 +1,7 @@
 """A NCCL communicator of gradhooks' own, and how NCCL's communicators are started and aborted."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -43,22 +44,18 @@ class OwnBackend:
         named._set_group_desc(_DESCRIPTION)
         # An older backend records its own collectives. A newer one relies on a hook on its group.
         is_hooked = group in getattr(distributed_c10d._world, "pg_flight_recorder_hooks", ())
-        self._hook = (
-            find("torch._C._distributed_c10d:FlightRecorderHook").attach(named, ranks) if is_hooked else None
-        )
         self.collectives: Backend = named if is_hooked else self.backend
+        if is_hooked:
+            hook = find("torch._C._distributed_c10d:FlightRecorderHook").attach(named, ranks)
+            # torch crashes if a hook is removed during a collective, which an abort may have just released.
+            # The thread that is in the collective holds the group, so the hook goes when the group does.
+            weakref.finalize(named, hook.remove).atexit = False
 
     def abort(self) -> None:
         self.backend.abort()
-        self._stop_recording()
 
     def shutdown(self) -> None:
         self.backend.shutdown()
-        self._stop_recording()
-
-    def _stop_recording(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
 
 
 def _default_kind_and_options() -> tuple[Any, Any]:

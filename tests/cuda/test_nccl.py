@@ -1,12 +1,16 @@
 """NCCL as it is: its options, its first calls, its ordering rule and its failures."""
 
 import copy
+import gc
 import os
 import pickle
+import random
 import socket
 import sys
+import threading
 import time
 import warnings
+import weakref
 from datetime import timedelta
 from unittest import mock
 
@@ -17,6 +21,9 @@ from torch import nn
 
 import gradhooks
 from gradhooks._torch.autograd import queue_callback
+from gradhooks._torch.nccl import abort_together
+from gradhooks.comm.communicator import _first_call
+from gradhooks.comm.transport import ConnectionLost
 from tests.core.oracle import SMALL_BUCKETS, Net, assert_gradients, batch, capture_steps, mean_gradients, mlp
 from tests.core.test_faults import assert_next_step_is_right, train
 from tests.cudasim.support import ONLY_SIMULATED
@@ -373,3 +380,25 @@ def test_the_watchdog_survives_a_device_side_assert_and_names_it():
     with Ranks(2, env, once=True) as ranks:
         outcome = ranks.outcomes(_broken_device, ignore=[1], timeout=40)[0]
     assert "the device of rank 1 has failed" in outcome.output and "assert" in outcome.output
+
+
+def _aborted_while_launching(rank, world):
+    """The abort comes from another thread, as the watchdog's and an elastic job's do."""
+    device, chance = torch.device("cuda", torch.cuda.current_device()), random.Random(0)
+    ones, backends = torch.ones(4, device=device), []
+    for _ in range(150):
+        transport = _first_call(dist.HashStore(), dist.group.WORLD, 30, device)
+        backends.append(weakref.ref(transport._backend))
+        aborter = threading.Timer(0.005 * chance.random(), abort_together, ([transport.abort], device))
+        aborter.start()
+        with pytest.raises(ConnectionLost):
+            while True:
+                transport.all_reduce(ones)
+        aborter.join()
+    gc.collect()
+    return sum(backend() is not None for backend in backends)
+
+
+def test_an_abort_at_any_moment_of_a_launch_gives_an_error_and_frees_the_backend():
+    with Ranks(1, gpu_env(1)) as ranks:
+        assert ranks.run(_aborted_while_launching) == [0]
