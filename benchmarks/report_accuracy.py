@@ -4,13 +4,15 @@
 
     record [CASE ...]                   real links, so as root; about 12 minutes
     score                               their reports, beside the measurements
-    troubles [RANKS [KIND [DEVICE]]]    planted troubles, beside the clock
-    healthy [RANKS [KIND]]              false alarms in 20 healthy runs
+    troubles [RANKS [KIND [DEVICE [MS]]]]
+                                        planted troubles, beside the clock
+    healthy [RANKS [KIND [MS]]]         false alarms in 20 healthy runs
     cost                                the CPU time of telemetry and the NaN check
     watching                            the CPU time of watching DDP and FSDP2
     scale                               time and memory on generated runs
 
 KIND is what wraps the model: gradhooks, or for a watched job ddp, fsdp2 or "by hand".
+MS is how long the job's forward takes, and its backward: 30 unless it is given.
 Runs are kept under runs/accuracy. `record` makes the cases that are not there yet, or remakes those named.
 """
 
@@ -23,9 +25,11 @@ import sys
 import tempfile
 import threading
 import time
+import timeit
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,11 +41,13 @@ from gradhooks.observe.own_norms import OwnNorms
 from gradhooks.observe.run_log import RunLog
 from gradhooks.observe.stopwatch import Stopwatch
 from gradhooks.observe.timeline import Timeline
+from gradhooks.observe.watch.job import WatchedJob
 from gradhooks.report.network import parse_rate
 from gradhooks.report.replay import Scenario
 from gradhooks.report.summary import summarize
 
 RUNS = Path("runs/accuracy")
+STEPS, COST_STEPS = 60, 30
 SIZE = {"strategy.name": "size"}
 CASES: dict[str, tuple[str, str, dict[str, Any]]] = {  # workload, link, settings
     "transformer": ("transformer", "2gbit", {}),
@@ -67,6 +73,11 @@ PREDICTIONS = [  # from, to
     ("resnet-slow", "resnet-slow-int8"),
     ("resnet", "resnet-slow-int8"),
 ]
+
+
+class _Clocks(NamedTuple):
+    step_ms: float  # rank 0's mean step
+    work_ms: Sequence[float]  # of that step, each rank's forward and backward
 
 
 def record(*names: str) -> None:
@@ -137,7 +148,7 @@ def _change(source: str, target: str) -> Scenario:
     return Scenario(settings, parse_rate(link) if link != old_link else None)
 
 
-def troubles(world: str = "2", kind: str = "gradhooks", device: str = "cpu") -> None:
+def troubles(world: str = "2", kind: str = "gradhooks", device: str = "cpu", ms: str = "30") -> None:
     """The most to gain by the clock is the mean step over that of the run with no trouble."""
     planted = import_module("tests.report.troubles")
     print("| Trouble | Right | Mean step | Error | Most to gain | By the clock | Error |")
@@ -148,7 +159,7 @@ def troubles(world: str = "2", kind: str = "gradhooks", device: str = "cpu") -> 
             "cuda",
         ):
             continue  # FSDP2 needs all ranks in each forward, and the slow link is between CPU ranks
-        data, clock_ms = _planted(int(world), trouble, device, kind=kind)
+        data, (clock_ms, _) = _planted(int(world), trouble, device, kind=kind, unit=float(ms) / 1000)
         untroubled_ms = untroubled_ms or clock_ms
         said, gain = planted.found(data), 1.0 if truth.cause == "healthy" else clock_ms / untroubled_ms
         right = said._replace(doing=truth.doing and said.doing) == truth or said
@@ -159,25 +170,52 @@ def troubles(world: str = "2", kind: str = "gradhooks", device: str = "cpu") -> 
         )
 
 
-def healthy(world: str = "2", kind: str = "gradhooks") -> None:
-    """Every other run keeps its core busy, and so meets the machine's own noise. Half validate and save."""
+def healthy(world: str = "2", kind: str = "gradhooks", ms: str = "30") -> None:
+    """Every other run keeps its core busy, and so meets the machine's own noise. Half validate and save.
+
+    A shared machine's cores can differ in speed. So each rank's mean work is given too, by its own clock.
+    """
+    print("| Trouble | Cause | Late rank | Most to gain | Mean step | Each rank's forward and backward |")
     for number in range(20):
         trouble, work = "validation" if number % 4 > 1 else "none", _multiply if number % 2 else time.sleep
-        data, _ = _planted(int(world), trouble, "cpu", work=work, kind=kind)
-        print(trouble, data["cause"], data["straggler"], f"{data['most_to_gain']:.2f}", flush=True)
+        options = {"work": work, "kind": kind, "unit": float(ms) / 1000}
+        data, (clock_ms, work_ms) = _planted(int(world), trouble, "cpu", **options)
+        print(
+            f"| {trouble} | {data['cause']} | {data['straggler']} | {data['most_to_gain']:.2f} "
+            f"| {clock_ms:.1f} | {', '.join(f'{each:.1f}' for each in work_ms)} |",
+            flush=True,
+        )
 
 
-def _planted(world: int, trouble: str, device: str, **options: Any) -> tuple[dict[str, Any], float]:
-    """The report's JSON, and the mean step by rank 0's own clock."""
-    planted = import_module("tests.report.troubles")
+def _planted(world: int, trouble: str, device: str, **options: Any) -> tuple[dict[str, Any], _Clocks]:
+    """The report's JSON, and what the script's own clocks said."""
     with tempfile.TemporaryDirectory() as folder:
         if trouble == "slow link":
-            results = planted.train_over_a_slow_link(world, folder, steps=60, **options)
+            planted = import_module("tests.report.troubles")
+            clocks = _Clocks(planted.train_over_a_slow_link(world, folder, steps=STEPS, **options)[0][1], ())
         else:
             tests = import_module("tests.ranks")
             with tests.Ranks(world, tests.gpu_env(world) if device == "cuda" else None) as ranks:
-                results = ranks.run(planted.train, device, folder, trouble, steps=60, **options)
-        return summarize(Path(folder)).to_json(), results[0][1]
+                results = ranks.run(_train_on_rank, device, folder, trouble, **options)
+            clocks = _Clocks(results[0][0], [work_ms for _, work_ms in results])
+        return summarize(Path(folder)).to_json(), clocks
+
+
+def _train_on_rank(
+    *arguments: Any, work: Callable[[float], None] = time.sleep, **options: Any
+) -> tuple[float, float]:
+    """This rank's mean step, and the ms of a mean step that it spent in `work`."""
+    spent = []
+
+    def timed_work(seconds: float) -> None:
+        began = time.perf_counter()
+        work(seconds)
+        spent.append(time.perf_counter() - began)
+
+    _, step_ms, _ = import_module("tests.report.troubles").train(
+        *arguments, steps=STEPS, work=timed_work, **options
+    )
+    return step_ms, sum(spent) * 1000 / STEPS
 
 
 def _multiply(seconds: float) -> None:
@@ -191,86 +229,100 @@ def cost() -> None:
     """Timing whole steps cannot resolve 1%. So count the CPU time of these parts in a real run."""
     print("| Workload | Step | Telemetry | Its writer | NaN check | Share |")
     for workload in ("transformer", "resnet18"):
-        with tempfile.TemporaryDirectory() as folder, import_module("tests.ranks").Ranks(2) as ranks:
-            step_ms, *parts = ranks.run(_cost_on_rank, workload, folder, timeout=600)[0]
-        figures = " | ".join(f"{ms:.2f}" for ms in parts)
-        print(f"| {workload} | {step_ms:.0f} | {figures} | {sum(parts) / step_ms:.2%} |")
+        _print_costs(workload, 2, _cost_on_rank, workload)
 
 
-def _cost_on_rank(rank: int, world: int, workload: str, folder: str) -> list[float]:
-    """The median step, then mean ms a step in telemetry, in its writer and in the NaN check."""
-    seconds = {"telemetry": 0.0, "check": 0.0}
+def watching() -> None:
+    """Likewise for a watch, on one rank that sends nothing."""
+    print("| Workload | Step | Callbacks | Threads | Module calls | Share |")
+    for workload in ("transformer", "resnet18", "tensors"):
+        for kind in ("ddp", "fsdp2"):
+            _print_costs(f"{workload}, {kind}", 1, _watching_on_rank, workload, kind)
 
-    def counted(part: str, method: Any) -> Any:
+
+def _print_costs(label: str, world: int, measure: Callable[..., list[float]], *arguments: str) -> None:
+    with tempfile.TemporaryDirectory() as folder, import_module("tests.ranks").Ranks(world) as ranks:
+        step_ms, *parts = ranks.run(measure, folder, *arguments, timeout=600)[0]
+    figures = " | ".join(f"{ms:.2f}" for ms in parts)
+    print(f"| {label} | {step_ms:.0f} | {figures} | {sum(parts) / step_ms:.2%} |", flush=True)
+
+
+class _Meter:
+    """Adds up the CPU time of some methods."""
+
+    def __init__(self, methods: Mapping[type, str]) -> None:
+        self.seconds = 0.0
+        for owner, names in methods.items():
+            for name in names.split():
+                setattr(owner, name, self._counted(getattr(owner, name)))
+
+    def _counted(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             began = time.thread_time()
             result = method(*args, **kwargs)
-            seconds[part] += time.thread_time() - began
+            self.seconds += time.thread_time() - began
             return result
 
         return call
 
-    def count(part: str, owner: type, names: str) -> None:
-        for name in names.split():
-            setattr(owner, name, counted(part, getattr(owner, name)))
 
-    count("telemetry", Timeline, "forward_began forward_ended backward_began backward_ended step_ended")
-    count("telemetry", Stopwatch, "optimizer_began optimizer_ended wait_began wait_ended pass_began sample")
-    count("telemetry", RunLog, "catch_up count_pass sample_figures")
-    count("check", NonFiniteCheck, "start findings")
-    count("check", OwnNorms, "check_gradients check_slots pass_ended")
-    contender, steps = ours("gradhooks", {}), 30
-    trainer = Trainer(
-        contender, Job("time", workload, [contender], steps, "cpu", False, folder), torch.device("cpu")
+def _thread_seconds(*names: str) -> float:
+    threads = [each.ident or 0 for each in threading.enumerate() if each.name in names]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in threads)
+
+
+def _trainer(contender: Contender, workload: str, folder: str | None) -> Trainer:
+    return Trainer(
+        contender, Job("time", workload, [contender], 0, "cpu", False, folder), torch.device("cpu")
     )
-    for index in range(contender.warm_up):
+
+
+def _ms_a_step(trainer: Trainer, warm_up: int, totals: Callable[[], list[float]]) -> list[float]:
+    """The median step, and then the mean ms by which each of the totals grows in a step."""
+    for index in range(warm_up):
         trainer.step(index)
-    [writer] = [each.ident or 0 for each in threading.enumerate() if each.name == "gradhooks-telemetry"]
-
-    def totals() -> list[float]:
-        return [
-            seconds["telemetry"],
-            time.clock_gettime(time.pthread_getcpuclockid(writer)),
-            seconds["check"],
-        ]
-
-    before, step_ms = totals(), statistics.median(map(trainer.step, range(steps)))
-    return [step_ms, *((now - then) * 1000 / steps for now, then in zip(totals(), before, strict=True))]
+    before, step_ms = totals(), statistics.median(map(trainer.step, range(COST_STEPS)))
+    return [step_ms, *((now - then) * 1000 / COST_STEPS for now, then in zip(totals(), before, strict=True))]
 
 
-def watching() -> None:
-    """The CPU time of a step with and without a watch, on one rank that sends nothing.
+def _cost_on_rank(rank: int, world: int, folder: str, workload: str) -> list[float]:
+    telemetry = _Meter(
+        {
+            Timeline: "forward_began forward_ended backward_began backward_ended step_ended",
+            Stopwatch: "optimizer_began optimizer_ended wait_began wait_ended pass_began sample",
+            RunLog: "catch_up count_pass sample_figures",
+        }
+    )
+    check = _Meter({NonFiniteCheck: "start findings", OwnNorms: "check_gradients check_slots pass_ended"})
+    contender = ours("gradhooks", {})
+    return _ms_a_step(
+        _trainer(contender, workload, folder),
+        contender.warm_up,
+        lambda: [telemetry.seconds, _thread_seconds("gradhooks-telemetry"), check.seconds],
+    )
 
-    Rounds of the two take turns, and each side's quickest round counts, since noise only adds time.
-    """
-    print("| Workload | Wrapper | Step | Watched | Added |")
-    for workload in ("transformer", "resnet18", "tensors"):
-        for kind in ("ddp", "fsdp2"):
-            with tempfile.TemporaryDirectory() as folder, import_module("tests.ranks").Ranks(1) as ranks:
-                [(plain, watched)] = ranks.run(_watching_on_rank, workload, kind, folder, timeout=900)
-            print(
-                f"| {workload} | {kind} | {plain:.1f} | {watched:.1f} | {watched / plain - 1:+.2%} |",
-                flush=True,
-            )
+
+def _watching_on_rank(rank: int, world: int, folder: str, workload: str, kind: str) -> list[float]:
+    """A module's call is too short to time in place, so its added cost is timed apart and multiplied."""
+    callbacks = _Meter(
+        {
+            WatchedJob: "forward_began ddp_forward_ended backward_began backward_returned optimizer_stepped",
+            Stopwatch: "optimizer_began optimizer_ended wait_began wait_ended pass_began",
+        }
+    )
+    trainer, unwatched = _trainer(Contender(kind, kind), workload, None), _module_call_seconds()
+    called: list[None] = []
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: called.append(None)):
+        trainer.step(0)
+    with gradhooks.watch({"telemetry": {"dir": folder}}):
+        added_ms = (_module_call_seconds() - unwatched) * 1000 * len(called)
+        threads = "gradhooks-telemetry", "gradhooks-observer"
+        return [*_ms_a_step(trainer, 5, lambda: [callbacks.seconds, _thread_seconds(*threads)]), added_ms]
 
 
-def _watching_on_rank(rank: int, world: int, workload: str, kind: str, folder: str) -> tuple[float, float]:
-    contender = Contender(kind, kind)
-    trainer = Trainer(contender, Job("time", workload, [contender], 0, "cpu", False), torch.device("cpu"))
-
-    def quickest_ms() -> float:
-        ends = []
-        for index in range(20):
-            trainer.step(index)
-            ends.append(time.process_time())
-        return min(ends[n + 2] - ends[n] for n in range(10, 18)) * 500  # after DDP has been profiled
-
-    plain, watched = [], []
-    for _ in range(3):
-        plain.append(quickest_ms())
-        with gradhooks.watch({"telemetry": {"dir": folder}}):
-            watched.append(quickest_ms())
-    return min(plain), min(watched)
+def _module_call_seconds() -> float:
+    chain = torch.nn.Sequential(*(torch.nn.Identity() for _ in range(1000)))
+    return min(timeit.repeat(lambda: chain(0), number=1, repeat=100)) / len(chain)
 
 
 def scale() -> None:

@@ -15,6 +15,7 @@ from types import MethodType
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from gradhooks._torch.capture import hidden_from_dynamo, skipped_by_dynamo
@@ -45,9 +46,10 @@ def is_inside_a_call() -> bool:
 class _OutermostCall:
     @hidden_from_dynamo
     def __get__(self, module: Module | None, kind: object = None) -> Any:
-        if torch.compiler.is_compiling() or module is None or get_ident() in _inside:
+        # Nearly all calls are inner ones, so they get the two cheapest tests.
+        if is_dynamo_compiling() or get_ident() in _inside:
             return None
-        return MethodType(_call, module)
+        return None if module is None or torch.compiler.is_compiling() else MethodType(_call, module)
 
 
 def _in_place_of_none(_: object) -> _OutermostCall:

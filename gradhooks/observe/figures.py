@@ -34,8 +34,12 @@ class MeanNorm:
         """Each pass of a step is measured, since none is known to be the last."""
         return step >= self._next_step or step <= self._step
 
-    def measure(self, step: int, grads: Mapping[str, torch.Tensor], loss_scale: torch.Tensor | None) -> None:
-        """`grads` are the dense means, on the clock's device."""
+    def measure(
+        self, step: int, grads: Mapping[str, torch.Tensor], loss_scale: torch.Tensor | None, began: float
+    ) -> None:
+        """`grads` are the dense means, on the clock's device. The caller has listed them since `began`,
+        which is in `time.thread_time()`.
+        """
         if not grads:
             return
         tensors, now = list(grads.values()), time.monotonic()
@@ -50,7 +54,8 @@ class MeanNorm:
             nbytes = sum(each.numel() * each.element_size() for each in tensors)
             cost_ms = len(tensors) * _MS_PER_TENSOR + nbytes * _MS_PER_BYTE["cpu" if norms.is_cpu else "cuda"]
             step_ms = 1000 * (now - self._taken_at) / max(step - self._step, 1)
-            stride = 1 if cost_ms < _FREE_MS else math.ceil(cost_ms / max(_SHARE_OF_A_STEP * step_ms, 1e-6))
+            spent_ms = max(cost_ms, 1000 * (time.thread_time() - began))
+            stride = 1 if cost_ms < _FREE_MS else math.ceil(spent_ms / max(_SHARE_OF_A_STEP * step_ms, 1e-6))
             self._step, self._next_step, self._taken_at = step, step + min(stride, 10 * STRIDE), now
 
     def read(self) -> None:

@@ -240,12 +240,13 @@ class RunLog:
             return
         step = self.steps.number
         if self._mean_norm.is_due(step):
+            began = time.thread_time()
             dense = {
                 name: g for name, g in means().items() if g is not None and not g.is_sparse and g.numel()
             }
             grads = {name: grad for name, grad in dense.items() if grad.device == self._device}
             with torch.no_grad():
-                self._mean_norm.measure(step, grads, loss_scale() if grads else None)
+                self._mean_norm.measure(step, grads, loss_scale() if grads else None, began)
         self._mean_norm.read()
         if self.steps.has_one_pass and (memory := self._memory.sample(step)):
             self._emit_figures({"step": step, "memory_bytes": memory.peak})
