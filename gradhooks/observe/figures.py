@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from gradhooks._torch.autograd import foreach_norm
-from gradhooks.comm.stream import Clock, Readback
+from gradhooks.comm.stream import Clock, Readback, Stamp
 from gradhooks.telemetry.sampling import STRIDE
 
 _SHARE_OF_A_STEP = 0.002  # that each kind of sample may take
@@ -22,13 +22,21 @@ _MEMORY_EVERY_STEPS, _MEMORY_EVERY_SECONDS = 2, 0.01
 _SHOWN_LAYERS = 5
 
 
+class _Sample(NamedTuple):
+    step: int
+    names: list[str]
+    norms: Readback
+    stamps: tuple[Stamp, ...]  # before and after its kernels, unless they cost next to nothing
+
+
 class MeanNorm:
     """The mean needs a read of its own, so a large model's norm is taken only every so many steps."""
 
     def __init__(self, clock: Clock, emit: Callable[[Mapping[str, Any]], None]) -> None:
         self._clock, self._emit = clock, emit
         self._step, self._next_step, self._layers_at, self._taken_at = -1, 0, -STRIDE, time.monotonic()
-        self._travelling: deque[tuple[int, list[str], Readback]] = deque()
+        self._travelling: deque[_Sample] = deque()
+        self._device_ms = 0.0  # that the latest sample to arrive took
 
     def is_due(self, step: int) -> bool:
         """Each pass of a step is measured, since none is known to be the last."""
@@ -47,20 +55,28 @@ class MeanNorm:
             map(torch.is_complex, tensors)
         )
         is_narrow = is_narrow and all(each.dtype != torch.float64 for each in tensors)
+        nbytes = sum(each.numel() * each.element_size() for each in tensors)
+        guess_ms = (
+            len(tensors) * _MS_PER_TENSOR + nbytes * _MS_PER_BYTE["cpu" if tensors[0].is_cpu else "cuda"]
+        )
+        is_free = guess_ms < _FREE_MS
+        start = None if is_free else self._clock.now()
         norms = torch.stack(list(foreach_norm(tensors, ord=2, dtype=torch.float32 if is_narrow else None)))
         norms = norms if loss_scale is None else norms / loss_scale
-        self._travelling.append((step, list(grads), Readback(norms, self._clock)))
+        stamps = () if is_free else (start, self._clock.now())
+        self._travelling.append(_Sample(step, list(grads), Readback(norms, self._clock), stamps))
         if step != self._step:
-            nbytes = sum(each.numel() * each.element_size() for each in tensors)
-            cost_ms = len(tensors) * _MS_PER_TENSOR + nbytes * _MS_PER_BYTE["cpu" if norms.is_cpu else "cuda"]
             step_ms = 1000 * (now - self._taken_at) / max(step - self._step, 1)
-            spent_ms = max(cost_ms, 1000 * (time.thread_time() - began))
-            stride = 1 if cost_ms < _FREE_MS else math.ceil(spent_ms / max(_SHARE_OF_A_STEP * step_ms, 1e-6))
+            cost_ms = max(self._device_ms or guess_ms, 1000 * (time.thread_time() - began))
+            stride = 1 if is_free else math.ceil(cost_ms / max(_SHARE_OF_A_STEP * step_ms, 1e-6))
             self._step, self._next_step, self._taken_at = step, step + min(stride, 10 * STRIDE), now
 
     def read(self) -> None:
-        while self._travelling and (norms := self._travelling[0][2].value()) is not None:
-            step, names, _ = self._travelling.popleft()
+        while self._travelling and (norms := self._travelling[0].norms.value()) is not None:
+            step, names, _, stamps = self._travelling.popleft()
+            if stamps:
+                [self._device_ms] = self._clock.elapsed_ms(stamps[0], stamps[1:])
+                self._clock.recycle(stamps)
             if not math.isfinite(total := math.hypot(*norms)):
                 continue
             figures: dict[str, Any] = {"step": step, "grad_norm": total}

@@ -143,7 +143,9 @@ def test_adamw_runs_beside_the_peers_that_shard():
     contenders = "ddp-25,zero,fsdp2,shard-overlap"
     options = [
         "-w",
-        "tensors",
+        "transformer",
+        "--batch",
+        "1",
         "--optimizer",
         "AdamW",
         "-c",
