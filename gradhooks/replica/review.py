@@ -115,7 +115,7 @@ class Review:
                 bool(report.begins_step), True, lambda: self._reducer.shards
             )
         if self.detailed:
-            timed = [t for t in transfers if t.work.started and t.work.stream.clock is self._timeline.clock]
+            timed = [t for t in transfers if t.work.finished and t.work.stream.clock is self._timeline.clock]
             self._details = Details(timed, self._reducer.planner.sink() if measured else None)
         if self._details is not None and self.profiled and measured:
             self._add_profile(self._details)
@@ -224,13 +224,14 @@ class Review:
         device, channel = next(iter(self._reducer.channels.items()))
         token = channel.transports[0].empty(self._replica.comm.world, torch.float32, device).zero_()
         began = thread_time()
-        details.probe = channel.submit(lambda link: link.all_reduce(token), "a latency probe", timed=True)
+        probe = channel.submit(lambda link: link.all_reduce(token), "a latency probe", timed=True)
         self._replica.comm.wait_all()
+        details.probe = probe  # only now, since the step is recorded even if a lost rank ends that wait
         own = thread_time() - began
         if self._timeline.clock.runs_behind_host and details.transfers:
             # Between backward's kernels the same calls find cold caches, and take several times as long.
             own = max(own, median_low(transfer.launch_seconds for transfer in details.transfers))
-        details.host_ms = (own + details.probe.cpu_seconds) * 1e3
+        details.host_ms = (own + probe.cpu_seconds) * 1e3
 
     def _plan(self, report: ModuleReport) -> None:
         reducer, planner, log = self._reducer, self._reducer.planner, self._replica.log

@@ -45,6 +45,13 @@ def test_a_survivor_with_kernels_waiting_on_several_communicators_recovers(fork,
     assert logs("enters")[-1]["time"] - logs("acts")[-1]["time"] < 45
 
 
+def test_a_survivor_of_a_kill_during_the_planners_probe_goes_on(fork, logs, device):
+    job = fork(2, "--at=0:1:kill_in_a_probe", device=device).finish()
+
+    logs.assert_undisturbed()
+    assert [end["pid"] for end in logs("ends")] == [job.processes[0].pid]
+
+
 def test_a_survivor_does_not_compute_the_rest_of_a_broken_backward(fork, logs, device):
     orders = "--at=7:0:await_a_loss_in_backward", "--at=7:1:kill_when_awaited"
     job = fork(2, *orders, device=device, config='strategy.name = "per_parameter"').finish()

@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gradhooks
 from gradhooks import elastic
+from gradhooks.comm.stream import Channel
 from gradhooks.data import EvalSampler
 from gradhooks.replica.group import GroupReducer
 
@@ -293,7 +294,22 @@ def _start_a_collective_that_never_ends():
 
 
 SIDE_GROUPS = []
+
+
+def _die_in_a_probe():
+    """After a profiled step the ranks time a small all-reduce. The peers are then left inside it."""
+    submit = Channel.submit
+
+    def submit_or_die(channel, job, label, *args, **kwargs):
+        if label == "a latency probe":
+            signal.raise_signal(signal.SIGKILL)
+        return submit(channel, job, label, *args, **kwargs)
+
+    Channel.submit = submit_or_die
+
+
 ACTIONS = {
+    "kill_in_a_probe": ("before", _die_in_a_probe),
     "start_a_collective": ("before", _start_a_collective_that_never_ends),
     "await_a_loss_in_backward": ("in backward", _await_a_loss),
     "kill_while_connecting": ("before", _die_in_the_next_connect),
