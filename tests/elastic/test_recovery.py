@@ -209,6 +209,7 @@ def test_a_storm_of_kills_and_joins(fork, logs, device, seed):
     flags = [f"--accumulation={draw.randint(1, 2)}", *["--validate"] * (seed % 2)]
     job = fork(3, "--pace=0.002", *flags, device=device)
     job.await_step(world=3)
+    until(lambda: logs("steps", step=2))  # a loss in the first step is not exact, and has a test of its own
     living = list(job.processes)
     for _ in range(30):
         time.sleep(draw.random() * 0.6)
