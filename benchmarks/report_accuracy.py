@@ -267,8 +267,8 @@ class _Meter:
 
 
 def _thread_seconds(*names: str) -> float:
-    threads = [each.ident or 0 for each in threading.enumerate() if each.name in names]
-    return sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in threads)
+    threads = {each.name: each.ident or 0 for each in threading.enumerate()}
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(threads[name])) for name in names)
 
 
 def _trainer(contender: Contender, workload: str, folder: str | None) -> Trainer:
